@@ -1,0 +1,33 @@
+"""FP8 training for PyTorch as pure functions."""
+
+from fp8fn import optim
+from fp8fn._grad import value_and_grad
+from fp8fn._linear import linear
+from fp8fn._matmul import scaled_matmul
+from fp8fn._plan import describe_kernels
+from fp8fn._quantized import Quantized, dequantize, quantize
+from fp8fn._recipe import Recipe
+from fp8fn._remat import remat
+from fp8fn._state import ScaleState, init_linear_state, init_scale_state, update_state
+from fp8fn._transform import Transformed, transform
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Quantized",
+    "Recipe",
+    "ScaleState",
+    "Transformed",
+    "dequantize",
+    "describe_kernels",
+    "init_linear_state",
+    "init_scale_state",
+    "linear",
+    "optim",
+    "quantize",
+    "remat",
+    "scaled_matmul",
+    "transform",
+    "update_state",
+    "value_and_grad",
+]

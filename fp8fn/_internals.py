@@ -1,0 +1,84 @@
+"""Every use of a private interface of torch or optree, in one place."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+from torch.utils import _pytree as torch_pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = [
+    "TorchDispatchMode",
+    "dynamo_bypassing_wrapper",
+    "is_tracked",
+    "parameters",
+    "register_dataclass",
+    "torch_pytree",
+    "version",
+]
+
+_OPTREE_GLOBAL_NAMESPACE = vars(optree.registry)["__GLOBAL_NAMESPACE"]
+
+
+def register_dataclass(cls: type, leaves: Sequence[str]) -> None:
+    """Make a dataclass a pytree node for torch.func and optree, and let `torch.load` open it.
+
+    The fields named in `leaves` are its children, and the others are static.
+    """
+    static = [field.name for field in dataclasses.fields(cls) if field.name not in leaves]
+
+    def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(node, name) for name in leaves], tuple(getattr(node, n) for n in static)
+
+    def flatten_with_keys(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        children, context = flatten(node)
+        keys = [torch_pytree.GetAttrKey(name) for name in leaves]
+        return list(zip(keys, children, strict=True)), context
+
+    def unflatten(children: Any, context: Any) -> Any:
+        return cls(**dict(zip([*leaves, *static], [*children, *context], strict=True)))
+
+    torch_pytree.register_pytree_node(
+        cls,
+        flatten,
+        unflatten,
+        serialized_type_name=f"fp8fn.{cls.__name__}",
+        flatten_with_keys_fn=flatten_with_keys,
+    )
+    optree.register_pytree_node(
+        cls,
+        lambda node: (*flatten(node), tuple(leaves)),
+        lambda context, children: unflatten(children, context),
+        path_entry_type=optree.GetAttrEntry,
+        namespace=_OPTREE_GLOBAL_NAMESPACE,
+    )
+    torch.serialization.add_safe_globals([cls])
+
+
+def _levels(x: Tensor) -> list[Tensor]:
+    """`x` as each active function transform sees it, down to the plain tensor."""
+    levels = [x]
+    while _functorch.is_functorch_wrapped_tensor(levels[-1]):
+        levels.append(_functorch.get_unwrapped(levels[-1]))
+    return levels
+
+
+def is_tracked(x: Tensor) -> bool:
+    """Whether anything may ask for the gradient of `x`. Under `vmap`, `requires_grad` hides it."""
+    return torch.is_grad_enabled() and any(level.requires_grad for level in _levels(x))
+
+
+def version(x: Tensor) -> int | None:
+    """A number that grows when `x` is changed in place, or None if nothing counts."""
+    plain = _levels(x)[-1]
+    return None if plain.is_inference() else plain._version
+
+
+def parameters(op: Any) -> list[tuple[str, Any]]:
+    """The name and default value of each of an operator's parameters."""
+    return [(argument.name, argument.default_value) for argument in op._schema.arguments]

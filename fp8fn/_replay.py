@@ -1,0 +1,99 @@
+"""Running a function a second time as it ran the first: the same random numbers and autocast."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8fn._internals import TorchDispatchMode, parameters, torch_pytree
+
+
+class Replay:
+    """Notes the conditions of a first run when it is made, to restore them for later runs.
+
+    Eager code goes back to the generators' states. A compiled graph has no such states, so there
+    the first run's random tensors are kept and handed out again.
+    """
+
+    def __init__(self, arguments: Iterable[Any], *, compiled: bool) -> None:
+        arguments = list(arguments)
+        devices = {x.device for x in arguments if isinstance(x, Tensor)}
+        accelerators = [device for device in devices if device.type not in ("cpu", "meta")]
+        self._autocast = [
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+            for kind in {"cpu", *(device.type for device in accelerators)}
+        ]
+        self._generators = [x for x in arguments if isinstance(x, torch.Generator)]
+        self._generators.append(torch.default_generator)
+        self._generators += [
+            torch.get_device_module(device).default_generators[device.index]
+            for device in accelerators
+        ]
+        self._states = None if compiled else [g.get_state() for g in self._generators]
+        self.draws: list[tuple[Any, Any]] = []
+
+    def first_run(self) -> contextlib.AbstractContextManager[Any]:
+        return _Record(self.draws) if self._states is None else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def later_run(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for kind, dtype, enabled in self._autocast:
+                stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
+            if self._states is not None:
+                for generator, state in zip(self._generators, self._states, strict=True):
+                    stack.callback(generator.set_state, generator.get_state())
+                    generator.set_state(state)
+            elif self.draws:
+                stack.enter_context(_Repeat(self.draws))
+            yield
+
+
+def _is_random(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
+        return False
+    # Fused attention has the tag whether or not it drops anything.
+    for position, (name, default) in enumerate(parameters(op)):
+        if name == "dropout_p":
+            return (args[position] if position < len(args) else kwargs.get(name, default)) != 0
+    return True
+
+
+def _copy(tree: Any) -> Any:
+    return torch_pytree.tree_map_only(Tensor, Tensor.clone, tree)
+
+
+class _Record(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, draws: list[tuple[Any, Any]]) -> None:
+        super().__init__()
+        self.draws = draws
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _is_random(op, args, kwargs or {}):
+            return op(*args, **(kwargs or {}))
+        # Fused attention leaves out what its backward needs unless its inputs require grad.
+        names = (name for name, _ in parameters(op))
+        args = [name == "compute_log_sumexp" or arg for arg, name in zip(args, names, strict=False)]
+        result = op(*args, **(kwargs or {}))
+        self.draws.append((op, _copy(result)))
+        return result
+
+
+class _Repeat(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, draws: list[tuple[Any, Any]]) -> None:
+        super().__init__()
+        self.draws = iter(draws)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _is_random(op, args, kwargs or {}):
+            return op(*args, **(kwargs or {}))
+        recorded, result = next(self.draws)
+        assert recorded == op, f"the first run drew with {recorded}, and this one with {op}"
+        in_place = op.overloadpacket.__name__.endswith("_")
+        return args[0].copy_(result) if in_place else _copy(result)

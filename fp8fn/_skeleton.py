@@ -1,0 +1,106 @@
+"""A copy of a module without its weights, in which chosen layers call `linear` or `remat`."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8fn._linear import NO_BINS, shared_linear
+from fp8fn._recipe import Recipe
+from fp8fn._remat import remat_module
+
+# The buffers through which `functional_call` hands a layer its state and the pass's scope.
+BINS_SLOTS = ("fp8_input", "fp8_weight", "fp8_grad_output")
+SCOPE_SLOT = "fp8_scope"
+
+
+def weightless_copy(module: nn.Module) -> nn.Module:
+    """A deep copy whose parameters and buffers are on the meta device. Ties are kept."""
+    memo: dict[int, Any] = {}
+    for owner in module.modules():  # deepcopy refuses a computed tensor, as weight_norm leaves
+        memo.update({id(x): x.detach() for x in vars(owner).values() if isinstance(x, Tensor)})
+    for buffer in module.buffers():
+        memo[id(buffer)] = torch.empty_like(buffer, device="meta")
+    for param in module.parameters():
+        memo[id(param)] = nn.Parameter(torch.empty_like(param, device="meta"), requires_grad=False)
+    skeleton = copy.deepcopy(module, memo)
+    for owner in skeleton.modules():
+        # In inference, torch's encoder would run a fused kernel that bypasses its linear layers.
+        if isinstance(owner, nn.TransformerEncoderLayer):
+            owner.activation_relu_or_gelu = 0
+        if isinstance(owner, nn.TransformerEncoder):
+            owner.use_nested_tensor = False
+    return skeleton
+
+
+def _is_conv1d(layer: nn.Module) -> bool:
+    """Whether this is the linear layer of GPT-2 and its relatives, whose weight is [K, N]."""
+    return any(
+        cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
+        for cls in type(layer).__mro__
+    )
+
+
+def is_linear(layer: nn.Module) -> bool:
+    """Whether a user would take `layer` for a linear layer."""
+    return isinstance(layer, nn.Linear) or _is_conv1d(layer)
+
+
+def obstacle(layer: nn.Module, parent: nn.Module | None) -> str | None:
+    """Why a linear layer cannot be converted, or None if it can."""
+    if isinstance(parent, nn.MultiheadAttention) and (
+        type(parent).forward is nn.MultiheadAttention.forward
+    ):
+        return "MultiheadAttention never calls it"
+    known = ("Linear.forward", "Conv1D.forward", "FalconLinear.forward")
+    forward = type(layer).forward
+    ours = forward.__qualname__ in known and forward.__module__.startswith(
+        ("torch.", "transformers.")
+    )
+    return None if ours and "forward" not in vars(layer) else "it has a forward of its own"
+
+
+def convert(layer: nn.Module, recipe: Recipe) -> None:
+    """Make a skeleton's linear layer run under `recipe`."""
+    for slot in (*BINS_SLOTS, SCOPE_SLOT):
+        layer.register_buffer(slot, None, persistent=False)
+    vars(layer).update(fp8_recipe=recipe, fp8_transposed=_is_conv1d(layer))
+    layer.__class__ = _mix(_Fp8Linear, type(layer))
+
+
+def recompute(block: nn.Module) -> None:
+    """Make a skeleton's module recompute its forward in backward."""
+    block.__class__ = _mix(_Recomputed, type(block))
+
+
+@functools.cache
+def _mix(mixin: type, base: type) -> Any:
+    """A subclass, so that hooks, parametrizations and `isinstance` keep working."""
+    return type(base.__name__, (mixin, base), {})
+
+
+class _Fp8Linear:
+    def forward(self: Any, input: Tensor) -> Tensor:
+        weight = self.weight.mT if self.fp8_transposed else self.weight
+        bins = NO_BINS
+        if self.fp8_recipe.delayed:
+            bins = (self.fp8_input, self.fp8_weight, self.fp8_grad_output)
+        return shared_linear(input, weight, self.bias, self.fp8_recipe, bins, self.fp8_scope)
+
+
+class _Recomputed:
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return remat_module(self, super().forward, args, kwargs)  # type: ignore[misc]
+
+
+def real_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """Copies of the buffers. Rotary frequencies on meta are rebuilt: no checkpoint holds them."""
+    buffers = {name: buffer.detach().clone() for name, buffer in module.named_buffers()}
+    for prefix, owner in module.named_modules():
+        rotary = type(owner).__name__.endswith("RotaryEmbedding") and hasattr(owner, "config")
+        if rotary and any(buffer.is_meta for buffer in owner.buffers()):
+            with torch.device("cpu"):
+                buffers.update(type(owner)(owner.config).named_buffers(prefix))
+    return buffers

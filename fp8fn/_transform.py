@@ -1,0 +1,260 @@
+"""Any `nn.Module` as a pair of pure functions, with its linear layers in FP8."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8fn import _selection, _skeleton
+from fp8fn._audit import Audit
+from fp8fn._checks import some
+from fp8fn._linear import linear_bins
+from fp8fn._recipe import Recipe, quantizes, resolve
+from fp8fn._remat import slots
+from fp8fn._selection import Globs
+from fp8fn._state import Device, ScaleState, init_linear_state
+from fp8fn._summary import summarize
+
+Tensors = dict[str, Tensor]
+State = dict[str, dict[str, ScaleState]]
+
+
+def transform(
+    module: nn.Module,
+    recipe: str | Recipe = "rowwise",
+    *,
+    skip: Globs = (),
+    remat: Globs = (),
+    training: bool | None = None,
+) -> "Transformed":
+    """`module` as `init` and `apply`, with its linear layers under `recipe`. It is not changed.
+
+    `skip` and `remat` are globs on the names in `module.named_modules()`, and `*` also matches
+    dots. Linear layers in a skipped module stay in high precision. The outermost modules that
+    `remat` matches are recomputed in backward. `training` sets the mode, as `module.train` would;
+    by default the result keeps the mode that `module` is in now.
+
+    >>> module = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 2))
+    >>> model = transform(module, "delayed", skip=["2"])
+    >>> model
+    Transformed(Sequential, Recipe.named('delayed')): 1 of 2 linear layers in FP8
+      0  FP8
+      2  high precision: skipped
+    >>> params, state = model.init()
+    >>> model.apply(params, state, torch.ones(5, 8)).shape
+    torch.Size([5, 2])
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"transform: module must be an nn.Module, not {type(module).__name__}.")
+    if any(getattr(owner, "gradient_checkpointing", False) is True for owner in module.modules()):
+        raise ValueError(
+            "transform: the module's own gradient checkpointing cannot work in a pure function. "
+            "Call gradient_checkpointing_disable(), and pass remat=[...] instead."
+        )
+    return Transformed(
+        module,
+        resolve(recipe),
+        _choose_layers(module, skip),
+        _selection.recomputed(module, remat),
+        training,
+    )
+
+
+def _choose_layers(module: nn.Module, skip: Globs) -> dict[str, str | None]:
+    """For each linear layer, why it stays in high precision, or None if it is converted."""
+    owners = dict(module.named_modules(remove_duplicate=False))
+    linears = {name: m for name, m in module.named_modules() if _skeleton.is_linear(m)}
+    skipped = _selection.skipped(module, skip, linears)
+    obstacles = {
+        name: _skeleton.obstacle(layer, owners[name.rpartition(".")[0]])
+        for name, layer in linears.items()
+        if name not in skipped
+    }
+    blocked = [f"{name!r} ({reason})" for name, reason in obstacles.items() if reason]
+    if len(blocked) == len(obstacles):
+        raise ValueError(
+            f"transform: no layer of {type(module).__name__} would be converted. It has "
+            f"{len(linears)} linear layers, of which {len(skipped)} are skipped"
+            + (f", and these cannot be converted: {some(blocked)}." if blocked else ".")
+        )
+    if blocked:
+        warnings.warn(
+            f"transform: these layers stay in high precision: {some(blocked)}. List them in skip "
+            "to accept that.",
+            stacklevel=3,
+        )
+    return {name: obstacles.get(name, "skipped") for name in linears}
+
+
+class Transformed:
+    """What `transform` returns. Print it to see which layers run in FP8.
+
+    Attributes:
+        recipe: the recipe of the converted layers.
+        layers: the names of the converted layers.
+        buffers: copies of the module's buffers, by name, which `apply` reads.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        recipe: Recipe,
+        reasons: dict[str, str | None],
+        recomputed: list[str],
+        training: bool | None,
+    ) -> None:
+        self.recipe = recipe
+        self.layers = tuple(name for name, reason in reasons.items() if reason is None)
+        self.buffers = _skeleton.real_buffers(module)
+        self._params = {name: param.detach() for name, param in module.named_parameters()}
+        self._shapes = {name: tuple(param.shape) for name, param in self._params.items()}
+        self._summary = summarize(module, recipe, reasons, recomputed)
+        self._audited = False
+
+        # Every place that holds a tensor, and the one name under which callers pass that tensor.
+        names = {id(x): name for name, x in (*module.named_parameters(), *module.named_buffers())}
+        self._slots = {slot: names[id(x)] for group in slots(module) for slot, x in group.items()}
+
+        self._skeleton = _skeleton.weightless_copy(module)
+        if training is not None:
+            self._skeleton.train(training)
+        for name in self.layers:
+            _skeleton.convert(self._skeleton.get_submodule(name), recipe)
+        for name in recomputed:
+            _skeleton.recompute(self._skeleton.get_submodule(name))
+        for owner in self._skeleton.modules() if recomputed else ():
+            if getattr(getattr(owner, "config", None), "use_cache", False):
+                owner.config.use_cache = False  # type: ignore[union-attr]
+
+    def __repr__(self) -> str:
+        return self._summary
+
+    def init(self, *, history: int = 1024, margin: int = 0) -> tuple[Tensors, State]:
+        """Copies of the module's parameters under their own names, and an empty scale state.
+
+        Tied parameters appear once, under the first of their names.
+        """
+        params = {name: param.clone() for name, param in self._params.items()}
+        return params, self.init_state(history=history, margin=margin)
+
+    def init_state(self, *, history: int = 1024, margin: int = 0, device: Device = None) -> State:
+        """An empty scale state, by default on the module's device.
+
+        It holds a layer's state under each name in `layers`, or nothing if the recipe needs none.
+        """
+        device = next(iter(self._params.values())).device if device is None else device
+        return {
+            name: init_linear_state(history=history, margin=margin, device=device)
+            for name in (self.layers if self.recipe.delayed else ())
+        }
+
+    def apply(self, params: Mapping[str, Tensor], state: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """What `module(*args, **kwargs)` returns, with these parameters and this scale state.
+
+        Buffers are constants here. To train batch norm's statistics, use `apply_with_buffers`.
+        """
+        if self._audited or torch.compiler.is_compiling():
+            return self.apply_with_buffers(params, state, self.buffers, *args, **kwargs)[0]
+        # The first eager call is watched for two things that would otherwise go unnoticed.
+        keys = {name: _join(name, "weight") for name in self.layers if quantizes(self.recipe)}
+        slots = {name: self._slots[key] for name, key in keys.items() if key in self._slots}
+        self._check_params(params)
+        with Audit({name: params[key] for name, key in slots.items()}) as audit:
+            result, _ = self.apply_with_buffers(params, state, self.buffers, *args, **kwargs)
+        self._audited = True
+        if audit.bypassed:
+            warnings.warn(
+                f"apply: the model multiplies by the weights of {some(map(repr, audit.bypassed))} "
+                "without calling the layers, which is not in FP8. List them in skip.",
+                stacklevel=2,
+            )
+        modules = self._skeleton.modules()
+        if any(m.training and getattr(m, "track_running_stats", False) for m in modules):
+            warnings.warn(
+                "apply: the running statistics of normalization layers are not updated. To train "
+                "them, use apply_with_buffers.",
+                stacklevel=2,
+            )
+        return result
+
+    def apply_with_buffers(
+        self,
+        params: Mapping[str, Tensor],
+        state: Any,
+        buffers: Mapping[str, Tensor],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[Any, Tensors]:
+        """`apply` with explicit buffers. Returns the result, and the buffers after the call."""
+        device = self._check_params(params)
+        _check_names("buffers", buffers, self.buffers)
+        _check_filled("buffers", buffers, device)
+        named = {name: buffer.to(device, copy=True) for name, buffer in buffers.items()}
+        named.update(params)
+        tensors = {slot: named[name] for slot, name in self._slots.items()}
+        tensors.update(self._layer_slots(state, device))
+        # functional_call writes a buffer that the module rebinds back into `tensors`.
+        result = torch.func.functional_call(
+            self._skeleton, tensors, args, kwargs, tie_weights=False
+        )
+        return result, {name: tensors[name].detach() for name in buffers}
+
+    def _check_params(self, params: Mapping[str, Tensor]) -> torch.device:
+        """The device of the parameters, which must be the module's in name and shape."""
+        _check_names("params", params, self._shapes)
+        device = torch.device("meta")
+        for name, shape in self._shapes.items():
+            if params[name].shape != shape:
+                raise ValueError(
+                    f"apply: params[{name!r}] has shape {list(params[name].shape)}, but the "
+                    f"module's has {list(shape)}."
+                )
+            if device.type == "meta":
+                device = params[name].device
+        _check_filled("params", params, device)
+        return device
+
+    def _layer_slots(self, state: Any, device: torch.device) -> Tensors:
+        scope = torch.empty(0, device=device)
+        tensors = {_join(name, _skeleton.SCOPE_SLOT): scope for name in self.layers}
+        if not self.recipe.delayed:
+            linear_bins("apply", "state", self.recipe, state)
+            return tensors
+        _check_names("state", state, dict.fromkeys(self.layers))
+        for name in self.layers:
+            bins = linear_bins("apply", f"state['{name}']", self.recipe, state[name])
+            for slot, tensor in zip(_skeleton.BINS_SLOTS, bins, strict=True):
+                tensors[_join(name, slot)] = tensor  # type: ignore[assignment]
+        return tensors
+
+
+def _join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def _check_names(what: str, given: Any, expected: Mapping[str, Any]) -> None:
+    if not isinstance(given, Mapping):
+        raise TypeError(
+            f"apply: {what} must be a dict, not {type(given).__name__}. The call is "
+            "apply(params, state, *inputs), with params and state from init()."
+        )
+    missing = [name for name in expected if name not in given]
+    extra = [name for name in given if name not in expected]
+    if missing or extra:
+        raise ValueError(
+            f"apply: {what} does not fit the model. It lacks {some(map(repr, missing))} and adds "
+            f"{some(map(repr, extra))}."
+        )
+
+
+def _check_filled(what: str, tensors: Mapping[str, Tensor], device: torch.device) -> None:
+    empty = [name for name, x in tensors.items() if x.is_meta and device.type != "meta"]
+    if empty:
+        raise ValueError(
+            f"apply: the parameters are on {device}, but these {what} are still on the meta "
+            f"device: {some(map(repr, empty))}. Give them values"
+            + (" in model.buffers." if what == "buffers" else ".")
+        )

@@ -1,0 +1,1 @@
+"""Arithmetic on plain tensors. Nothing here differentiates, and nothing here is public."""

@@ -1,0 +1,110 @@
+"""One FP8 matmul on one target: the choice of its kernel, and the casts that feed it.
+
+Every matmul is A [M, K] times the transpose of B [N, K], so both operands have the contracted dim
+last. A training step needs most tensors twice, as they are and transposed.
+"""
+
+import functools
+import warnings
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8fn.kernels import blocks, ops
+from fp8fn.kernels.formats import Cast
+from fp8fn.kernels.targets import CPU, Target
+
+
+class Operand(NamedTuple):
+    """A matrix as a matmul reads it. Without `scale`, `data` holds the values themselves."""
+
+    data: Tensor
+    scale: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Need:
+    """What a matmul wants for one operand: a cast, as FP8 bytes or only as their values."""
+
+    cast: Cast
+    stored: bool
+    vendor: bool
+    triton: bool
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """A matmul's needs for A and B (None if it is not quantized), and the vendor's GEMM if any."""
+
+    a: Need | None = None
+    b: Need | None = None
+    gemm: str | None = None
+
+    def __call__(
+        self, a: Operand, b: Operand, out_dtype: torch.dtype, *, fast_accum: bool = False
+    ) -> Tensor:
+        extents = [*self.a.cast.block, *self.b.cast.block] if self.a and self.b else []
+        return ops.matmul(
+            a.data, b.data, a.scale, b.scale, extents, self.gemm, out_dtype, fast_accum
+        )
+
+
+def choose(target: Target, a: Cast, b: Cast, *, store_b: bool = False) -> Matmul:
+    """The matmul for these casts. With `store_b`, B is made in FP8 even where that is slower."""
+    gemm = target.gemm(a, b)
+    vendor = gemm is not None
+    need_a = Need(a, vendor, vendor, target.triton)
+    return Matmul(need_a, Need(b, vendor or store_b, vendor, target.triton), gemm)
+
+
+def warn_if_emulated(target: Target, matmul: Matmul) -> None:
+    """Say once, with the reason, that a GPU is not multiplying in FP8."""
+    if target != CPU and matmul.a and matmul.b and matmul.gemm is None:
+        _warn_once(target.why_no_gemm(matmul.a.cast, matmul.b.cast))
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(
+        f"fp8fn: {reason}. The same FP8 values are multiplied in fp32 instead, which is slower.",
+        stacklevel=2,
+    )
+
+
+def prepare(
+    x: Tensor,
+    straight: Need | None,
+    transposed: Need | None,
+    bins: Tensor | None = None,
+    amax: Tensor | None = None,
+) -> tuple[Operand | None, Operand | None, Tensor | None]:
+    """The operands for `x` and for `x.mT`, cast together, and the amax if either has one scale.
+
+    `bins` is the state of delayed scaling, and `amax` one that an earlier call returned for `x`.
+    """
+    requests: dict[int, tuple[blocks.Block, int]] = {}
+    if straight:
+        requests[0] = straight.cast.block, ops.ROW_MAJOR if straight.stored else ops.VALUES
+    if transposed:
+        layout = ops.COLUMN_MAJOR if transposed.vendor else ops.ROW_MAJOR
+        requests[1] = transposed.cast.transposed.block, layout if transposed.stored else ops.VALUES
+    need = straight or transposed
+    if need is None:
+        return None, None, None
+
+    distinct = list(dict.fromkeys(requests.values()))
+    extents = [extent for block, _ in distinct for extent in block]
+    forms = [form for _, form in distinct]
+    found, *results = ops.cast(
+        x, need.cast.dtype, need.cast.power_of_two, extents, forms, bins, amax, need.triton
+    )
+    operands = {}
+    for side, request in requests.items():
+        data, scale = results[2 * distinct.index(request) :][:2]
+        if side == 1:
+            data, scale = data.mT, scale.mT
+        operands[side] = Operand(data, None if request[1] == ops.VALUES else scale)
+    single = any(block == blocks.TENSOR for block, _ in distinct)
+    return operands.get(0), operands.get(1), found if single else None
