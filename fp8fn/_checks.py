@@ -4,7 +4,6 @@ import difflib
 from collections.abc import Iterable
 from typing import Any
 
-import optree
 import torch
 from torch import Tensor
 
@@ -57,32 +56,6 @@ def as_block(where: str, block: Any) -> Block | None:
 def nearest(name: str, names: Iterable[str]) -> str:
     """The few of `names` that are most like `name`, for an error message."""
     return ", ".join(map(repr, difflib.get_close_matches(name, list(names), n=4, cutoff=0)))
-
-
-def check_same_structure(where: str, **trees: Any) -> None:
-    """The trees must have the same paths, with tensors of the same shape at each."""
-    (first, tree), *others = trees.items()
-    leaves, structure = optree.tree_flatten(tree)
-    for name, other in others:
-        other_leaves, other_structure = optree.tree_flatten(other)
-        if other_structure != structure:
-            paths, other_paths = _paths(tree), _paths(other)
-            raise ValueError(
-                f"{where}: {name} must have the structure of {first}. It lacks "
-                f"{some(p for p in paths if p not in other_paths)} and adds "
-                f"{some(p for p in other_paths if p not in paths)}."
-            )
-        for index, (a, b) in enumerate(zip(leaves, other_leaves, strict=True)):
-            if a.shape != b.shape:
-                path = _paths(tree)[index]
-                raise ValueError(
-                    f"{where}: {first}{path} has shape {list(a.shape)}, but {name}{path} has "
-                    f"{list(b.shape)}."
-                )
-
-
-def _paths(tree: Any) -> list[str]:
-    return [accessor.codify("") for accessor in optree.tree_accessors(tree)]
 
 
 def some(names: Iterable[str], most: int = 4) -> str:

@@ -1,20 +1,21 @@
 """Every use of a private interface of torch or optree, in one place."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import optree
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
 from torch.utils import _pytree as torch_pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = [
     "TorchDispatchMode",
-    "dynamo_bypassing_wrapper",
+    "call_as_graph",
     "is_tracked",
     "parameters",
     "register_dataclass",
@@ -82,3 +83,20 @@ def version(x: Tensor) -> int | None:
 def parameters(op: Any) -> list[tuple[str, Any]]:
     """The name and default value of each of an operator's parameters."""
     return [(argument.name, argument.default_value) for argument in op._schema.arguments]
+
+
+def call_as_graph(
+    wrap: Callable[[Any], Callable[..., Any]], f: Callable[[], Any], eager: Callable[[], Any]
+) -> Any:
+    """Under Dynamo: trace `f()` into a graph, and call `wrap(graph)` where Dynamo does not look.
+
+    The graph's arguments are the tensors that `f` closes over. Python side effects of `f` happen
+    once, and every intermediate tensor is among the graph's results, since one might escape that
+    way. If `f` cannot be traced, `wrap` gets a function instead, which calls `eager` when passed
+    False.
+    """
+
+    def region(traced: bool = True) -> Any:
+        return _disable_side_effect_safety_checks_for_current_subtracer(f) if traced else eager()
+
+    return dynamo_bypassing_wrapper(wrap, region)

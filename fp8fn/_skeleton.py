@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fp8fn._linear import NO_BINS, shared_linear
 from fp8fn._recipe import Recipe
-from fp8fn._remat import remat_module
+from fp8fn._remat import remat_call
 
 # The buffers through which `functional_call` hands a layer its state and the pass's scope.
 BINS_SLOTS = ("fp8_input", "fp8_weight", "fp8_grad_output")
@@ -92,7 +92,7 @@ class _Fp8Linear:
 
 class _Recomputed:
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return remat_module(self, super().forward, args, kwargs)  # type: ignore[misc]
+        return remat_call(super().forward, args, kwargs, self)  # type: ignore[misc]
 
 
 def real_buffers(module: nn.Module) -> dict[str, Tensor]:

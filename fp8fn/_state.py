@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import optree
 import torch
 from torch import Tensor
 
 from fp8fn._internals import register_dataclass
+from fp8fn._tree import align
 from fp8fn.kernels.scales import BINS, NON_FINITE_BIN, highest_bin
 
 Tree = TypeVar("Tree")
@@ -102,27 +102,19 @@ def update_state(state: Tree, observed: Tree) -> Tree:
     >>> update_state(state, observed)
     ScaleState(scale=2**-8, history=1024, margin=0)
     """
-    states, structure = optree.tree_flatten(state, is_leaf=_is_state)  # type: ignore[arg-type]
-    seen, seen_structure = optree.tree_flatten(observed, is_leaf=_is_state)  # type: ignore[arg-type]
-    if structure != seen_structure:
-        raise ValueError(
-            "update_state: observed must be the gradient with respect to state, and so have its "
-            f"structure. The state is {structure}, and observed is {seen_structure}."
-        )
+    pairs, rebuild = align("update_state", {"state": state, "observed": observed}, _is_state)
     # Alike states advance as one tensor: a model has hundreds, and each is tiny.
     groups: dict[tuple[Any, ...], list[int]] = {}
-    for index, (old, new) in enumerate(zip(states, seen, strict=True)):
-        _check_pair(old, new)
-        groups.setdefault((old.history, old.margin, old.bins.shape, old.bins.device), []).append(
-            index
-        )
-    updated = list(states)
+    for index, (old, seen) in enumerate(pairs):
+        _check_pair(old, seen)
+        kind = (old.history, old.margin, tuple(old.bins.shape[:-1]), str(old.bins.device))
+        groups.setdefault(kind, []).append(index)
+    updated = {}
     for (history, margin, _, _), indices in groups.items():
-        bins = torch.stack([states[i].bins.detach() for i in indices])
-        counts = torch.stack([seen[i].bins.detach() for i in indices])
+        bins, counts = (torch.stack([pairs[i][n].bins.detach() for i in indices]) for n in (0, 1))
         for i, row in zip(indices, _advance(bins, counts, history, margin).unbind(), strict=True):
             updated[i] = ScaleState(row.clone(), history, margin)
-    return optree.tree_unflatten(structure, updated)  # type: ignore[return-value]
+    return rebuild([updated[index] for index in range(len(pairs))])
 
 
 def _is_state(node: Any) -> bool:
@@ -130,11 +122,8 @@ def _is_state(node: Any) -> bool:
 
 
 def _check_pair(old: Any, new: Any) -> None:
-    if not (_is_state(old) and _is_state(new)):
-        raise TypeError(
-            f"update_state: expected a state and its observation, but found {type(old).__name__} "
-            f"and {type(new).__name__}. Pass the gradient with respect to the state as observed."
-        )
+    if not _is_state(old):
+        raise TypeError(f"update_state: state must hold scale states, not {type(old).__name__}.")
     if not isinstance(new.bins, Tensor) or new.bins.shape != old.bins.shape:
         found = list(new.bins.shape) if isinstance(new.bins, Tensor) else new.bins
         raise ValueError(

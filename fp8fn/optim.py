@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import optree
 import torch
 from torch import Tensor
 
-from fp8fn._checks import check_same_structure
 from fp8fn._state import ScaleState
+from fp8fn._tree import align
 
 __all__ = ["Optimizer", "accumulate", "adamw", "clip_by_global_norm", "global_norm", "where"]
 
@@ -54,47 +53,45 @@ def adamw(
             raise ValueError(f"adamw: {name} must be finite and not negative, not {number}.")
 
     def init(params: Any) -> dict[str, Any]:
-        leaves = _float_leaves("adamw", "params", params)
-        device = leaves[0].device if leaves else None
+        leaves, rebuild = _floats("adamw", "params", params)
         return {
-            "step": torch.zeros((), dtype=torch.int64, device=device),
-            "mean": optree.tree_map(lambda p: torch.zeros_like(p, dtype=_wide(p)), params),
-            "square": optree.tree_map(lambda p: torch.zeros_like(p, dtype=_wide(p)), params),
+            "step": torch.zeros((), dtype=torch.int64, device=leaves[0].device if leaves else None),
+            "mean": rebuild([torch.zeros_like(p, dtype=_wide(p)) for p in leaves]),
+            "square": rebuild([torch.zeros_like(p, dtype=_wide(p)) for p in leaves]),
         }
 
     def update(params: Any, grads: Any, opt_state: Any) -> tuple[Any, dict[str, Any]]:
-        check_same_structure("adamw", params=params, grads=grads, opt_state=opt_state["mean"])
+        moments = {f"opt_state['{name}']": opt_state[name] for name in ("mean", "square")}
+        rows, rebuild = align("adamw", {"params": params, "grads": grads, **moments})
         rate = lr(opt_state["step"]) if callable(lr) else lr
         step = opt_state["step"] + 1
-        shrink = 1 - rate * weight_decay
         step_size = rate / (1 - beta1 ** step.double())
         correction = (1 - beta2 ** step.double()).sqrt()
+        shrink = 1 - rate * weight_decay
 
-        def new_mean(mean: Tensor, grad: Tensor) -> Tensor:
-            return mean.lerp(grad.detach().to(mean.dtype), 1 - beta1)
-
-        def new_square(square: Tensor, grad: Tensor) -> Tensor:
-            grad = grad.detach().to(square.dtype)
-            return (square * beta2).addcmul(grad, grad, value=1 - beta2)
-
-        def new_param(param: Tensor, mean: Tensor, square: Tensor) -> Tensor:
-            wide = param.detach().to(mean.dtype)
+        new_params, means, squares = [], [], []
+        for param, grad, mean, square in rows:
+            wide, grad = param.detach().to(mean.dtype), grad.detach().to(mean.dtype)
             if weight_decay and (decay is None or decay(param)):
                 wide = wide * shrink
-            size, root = step_size.to(mean.dtype), correction.to(mean.dtype)
-            return (wide - size * mean / (square.sqrt() / root + eps)).to(param.dtype)
-
-        mean = optree.tree_map(new_mean, opt_state["mean"], grads)
-        square = optree.tree_map(new_square, opt_state["square"], grads)
-        params = optree.tree_map(new_param, params, mean, square)
-        return params, {"step": step, "mean": mean, "square": square}
+            mean = mean.lerp(grad, 1 - beta1)
+            square = (square * beta2).addcmul(grad, grad, value=1 - beta2)
+            wide = wide - step_size * mean / (square.sqrt() / correction + eps)
+            new_params.append(wide.to(param.dtype))
+            means.append(mean)
+            squares.append(square)
+        return rebuild(new_params), {
+            "step": step,
+            "mean": rebuild(means),
+            "square": rebuild(squares),
+        }
 
     return Optimizer(init, update)
 
 
 def global_norm(grads: Any) -> Tensor:
     """The Euclidean norm of all the leaves together, in fp32 or wider."""
-    leaves = _float_leaves("global_norm", "grads", grads)
+    leaves, _ = _floats("global_norm", "grads", grads)
     if not leaves:
         return torch.zeros(())
     return torch.stack([leaf.to(_wide(leaf)).square().sum() for leaf in leaves]).sum().sqrt()
@@ -107,9 +104,10 @@ def clip_by_global_norm(grads: Tree, max_norm: float) -> tuple[Tree, Tensor]:
     """
     if not max_norm > 0:
         raise ValueError(f"clip_by_global_norm: max_norm must be positive, not {max_norm}.")
-    norm = global_norm(grads)
+    leaves, rebuild = _floats("clip_by_global_norm", "grads", grads)
+    norm = global_norm(leaves)
     factor = (max_norm / norm).clamp_max(1)
-    return _map(lambda grad: (grad.to(_wide(grad)) * factor).to(grad.dtype), grads), norm
+    return rebuild([(grad.to(_wide(grad)) * factor).to(grad.dtype) for grad in leaves]), norm
 
 
 def accumulate(
@@ -135,19 +133,25 @@ def accumulate(
             f"{len(microbatches)} microbatches and {'no' if weights is None else len(weights)} "
             "weights."
         )
-    sums: list[Tensor] = []
+    sums: Any = None
     for index, microbatch in enumerate(microbatches):
-        leaves, structure = optree.tree_flatten(f(microbatch))  # type: ignore[arg-type]
-        dtypes = [leaf.dtype for leaf in _float_leaves("accumulate", "the result", leaves)]
-        leaves = [leaf.to(_wide(leaf)) for leaf in leaves]
-        if weights is not None:
-            leaves = [_weigh(leaf, weights[index]) for leaf in leaves]
-        sums = [a + b for a, b in zip(sums, leaves, strict=True)] if index else leaves
-        del leaves  # or they would live through the next microbatch
+        sums, dtypes = _add(sums, f(microbatch), None if weights is None else weights[index])
     total = len(microbatches) if weights is None else sum(weights)
     total = total + (total == 0)
-    means = [(leaf / total).to(dtype) for leaf, dtype in zip(sums, dtypes, strict=True)]
-    return optree.tree_unflatten(structure, means)  # type: ignore[return-value]
+    rows, rebuild = align("accumulate", {"sums": sums})
+    return rebuild([(leaf / total).to(dtype) for (leaf,), dtype in zip(rows, dtypes, strict=True)])
+
+
+def _add(sums: Any, result: Any, weight: float | Tensor | None) -> tuple[Any, list[torch.dtype]]:
+    """sums + weight * result in fp32 or wider, and the dtypes of `result`."""
+    trees = {"result": result} if sums is None else {"result": result, "earlier results": sums}
+    rows, rebuild = align("accumulate", trees)
+    leaves, _ = _floats("accumulate", "the result", [row[0] for row in rows])
+    added = []
+    for leaf, *earlier in rows:
+        term = leaf.to(_wide(leaf)) if weight is None else _weigh(leaf.to(_wide(leaf)), weight)
+        added.append(earlier[0] + term if earlier else term)
+    return rebuild(added), [leaf.dtype for leaf in leaves]
 
 
 def where(condition: Tensor, new: Tree, old: Tree) -> Tree:
@@ -157,12 +161,8 @@ def where(condition: Tensor, new: Tree, old: Tree) -> Tree:
     """
     if condition.ndim != 0:
         raise ValueError(f"where: condition must be a scalar, not {list(condition.shape)}.")
-    check_same_structure("where", new=new, old=old)
-    return _map(lambda a, b: torch.where(condition, a, b), new, old)
-
-
-def _map(f: Callable[..., Tensor], tree: Any, *rest: Any) -> Any:
-    return optree.tree_map(f, tree, *rest)
+    rows, rebuild = align("where", {"new": new, "old": old})
+    return rebuild([torch.where(condition, a, b) for a, b in rows])
 
 
 def _wide(x: Tensor) -> torch.dtype:
@@ -176,8 +176,10 @@ def _weigh(x: Tensor, weight: float | Tensor) -> Tensor:
     return x * weight if weight else torch.zeros_like(x)
 
 
-def _float_leaves(where: str, name: str, tree: Any) -> list[Tensor]:
-    leaves = optree.tree_leaves(tree, is_leaf=lambda node: isinstance(node, ScaleState))
+def _floats(where: str, name: str, tree: Any) -> tuple[list[Tensor], Callable[[list[Any]], Any]]:
+    """The leaves, which must be floating-point tensors, and a function that rebuilds the tree."""
+    rows, rebuild = align(where, {name: tree}, lambda node: isinstance(node, ScaleState))
+    leaves = [leaf for (leaf,) in rows]
     for leaf in leaves:
         if isinstance(leaf, ScaleState):
             raise TypeError(
@@ -187,4 +189,4 @@ def _float_leaves(where: str, name: str, tree: Any) -> list[Tensor]:
         if not isinstance(leaf, Tensor) or not leaf.is_floating_point():
             found = leaf.dtype if isinstance(leaf, Tensor) else type(leaf).__name__
             raise TypeError(f"{where}: {name} must hold floating-point tensors, but has {found}.")
-    return leaves
+    return leaves, rebuild
