@@ -1,4 +1,4 @@
-"""Time forward and backward of a two-layer MLP: fp8fn, torchao and no FP8, in turn in one run.
+"""Time forward and backward of one linear layer: fp8fn, torchao and no FP8, in turn in one run.
 
 On a CPU the baseline is fp32 and torchao emulates. On a GPU the baseline is bf16.
 
@@ -21,28 +21,26 @@ from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
 import fp8fn
 
-SHAPES = ["2048x128x512", "256x576x1536", "1024x576x1536", "4096x576x1536", "1024x1024x4096"]
+SHAPES = ["2048x128x512", "256x576x1536", "1024x576x1536", "1024x1536x576", "2048x1024x2048"]
 
 Run = Callable[[], tuple[Tensor, ...]]
 
 
 def contenders(shape: str, recipe: str, compiled: bool, device: torch.device) -> dict[str, Run]:
-    """For each library, a function that returns the gradients of the input and both weights."""
-    tokens, width, hidden = map(int, shape.split("x"))
+    """For each library, a function that returns the gradients of the input and the weight."""
+    m, k, n = map(int, shape.split("x"))
     like = {"device": device, "dtype": torch.float32 if device.type == "cpu" else torch.bfloat16}
     torch.manual_seed(0)
-    up, down = nn.Linear(width, hidden, False, **like), nn.Linear(hidden, width, False, **like)
-    plain = nn.Sequential(up, nn.ReLU(), down)
-    x = torch.randn(tokens, width, requires_grad=True, **like)
-    cotangent = torch.randn(tokens, width, **like)
+    plain = nn.Linear(k, n, bias=False, **like)
+    x = torch.randn(m, k, requires_grad=True, **like)
+    cotangent = torch.randn(m, n, **like)
 
     config = Float8LinearConfig.from_recipe_name(recipe)
     config = dataclasses.replace(config, emulate=device.type == "cpu")
     theirs = convert_to_float8_training(copy.deepcopy(plain), config=config)
 
     def ours(x: Tensor) -> Tensor:
-        hidden = fp8fn.linear(x, up.weight, recipe=recipe).relu()
-        return fp8fn.linear(hidden, down.weight, recipe=recipe)
+        return fp8fn.linear(x, plain.weight, recipe=recipe)
 
     def differentiate(forward: Callable[[Tensor], Tensor], owner: nn.Module) -> Run:
         forward = torch.compile(forward, fullgraph=True, dynamic=False) if compiled else forward
@@ -71,7 +69,9 @@ def measure(runs: dict[str, Run], rounds: int, device: torch.device) -> dict[str
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--shapes", nargs="+", default=SHAPES, help="TOKENSxWIDTHxHIDDEN")
+    parser.add_argument(
+        "--shapes", nargs="+", default=SHAPES, help="MxKxN: tokens, inputs, outputs"
+    )
     parser.add_argument("--recipes", nargs="+", default=["tensorwise", "rowwise"])
     parser.add_argument("--modes", nargs="+", default=["eager", "compiled"])
     parser.add_argument("--rounds", type=int, default=31)
@@ -89,7 +89,7 @@ def main() -> None:
                 runs = contenders(shape, recipe, mode == "compiled", device)
                 for ours, theirs in zip(runs["fp8fn"](), runs["torchao"](), strict=True):
                     error = (ours - theirs).float().norm() / theirs.float().norm()
-                    assert error < 0.05, f"the gradients differ from torchao's by {error:.3f}"
+                    assert error < 2e-3, f"the gradients differ from torchao's by {error:.3f}"
                 times = measure(runs, args.rounds, device)
                 cells = [f"{1e3 * statistics.median(seconds):.1f}" for seconds in times.values()]
                 for over, under in (("torchao", "fp8fn"), ("fp8fn", "plain")):

@@ -17,6 +17,10 @@ from fp8fn.kernels.formats import FORMATS, FP32_EXPONENT, Cast
 # An e4m3 value times this has the fp16 bits of the same exponent and mantissa fields.
 _E4M3_TO_FP16 = 2.0**-8
 
+# Elements rounded at a time. A temporary of 2 MiB is reused by the allocator, where a tensor-sized
+# one is paged in anew, which took longer than the arithmetic. Smaller chunks lose to overhead.
+_CHUNK = 2**19
+
 
 def cast(
     x: Tensor, how: Cast, forms: Sequence[bool], bins: Tensor | None, amax: Tensor | None
@@ -25,7 +29,7 @@ def cast(
 
     The result for True is FP8 data, and the one for False is data * scale in fp32.
     """
-    tiles = blocks.tile(x, how.block)
+    tiles = blocks.tile(x.contiguous(), how.block)
     if amax is None:
         amax = blocks.amax(tiles)
     scale, multiplier = scales.choose(amax, how.dtype, how.power_of_two, bins)
@@ -57,9 +61,12 @@ def decode_matrix(data: Tensor, scale: Tensor, block: Block) -> Tensor:
 def _round_(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Round in-range fp32 `values` to the nearest even value of `dtype`, in place."""
     fmt = FORMATS[dtype]
-    binade = (values.view(torch.int32) & FP32_EXPONENT).view(torch.float32)
-    binade.clamp_min_(fmt.min_normal)
-    return values.add_(binade, alpha=fmt.rounder).sub_(binade, alpha=fmt.rounder)
+    flat = values.view(-1)
+    for part in flat.split(_CHUNK) if values.is_cpu else [flat]:
+        binade = (part.view(torch.int32) & FP32_EXPONENT).view(torch.float32)
+        binade.clamp_min_(fmt.min_normal)
+        part.add_(binade, alpha=fmt.rounder).sub_(binade, alpha=fmt.rounder)
+    return values
 
 
 def _widen(data: Tensor) -> Tensor:

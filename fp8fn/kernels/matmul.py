@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8fn.kernels import blocks, ops
+from fp8fn.kernels import blocks, fusible, ops
 from fp8fn.kernels.formats import Cast
 from fp8fn.kernels.targets import CPU, Target
 
@@ -45,6 +45,10 @@ class Matmul:
     def __call__(
         self, a: Operand, b: Operand, out_dtype: torch.dtype, *, fast_accum: bool = False
     ) -> Tensor:
+        if self.a and self.b and self.gemm is None:
+            a, b = _decode_if_fusible(a, self.a), _decode_if_fusible(b, self.b)
+            if a.scale is None and b.scale is None and fusible.is_traced_on_cpu(a.data):
+                return fusible.matmul(a.data, b.data, out_dtype)
         extents = [*self.a.cast.block, *self.b.cast.block] if self.a and self.b else []
         return ops.matmul(
             a.data, b.data, a.scale, b.scale, extents, self.gemm, out_dtype, fast_accum
@@ -95,11 +99,7 @@ def prepare(
         return None, None, None
 
     distinct = list(dict.fromkeys(requests.values()))
-    extents = [extent for block, _ in distinct for extent in block]
-    forms = [form for _, form in distinct]
-    found, *results = ops.cast(
-        x, need.cast.dtype, need.cast.power_of_two, extents, forms, bins, amax, need.triton
-    )
+    found, *results = _cast(x, need, distinct, bins, amax)
     operands = {}
     for side, request in requests.items():
         data, scale = results[2 * distinct.index(request) :][:2]
@@ -108,3 +108,32 @@ def prepare(
         operands[side] = Operand(data, None if request[1] == ops.VALUES else scale)
     single = any(block == blocks.TENSOR for block, _ in distinct)
     return operands.get(0), operands.get(1), found if single else None
+
+
+def _cast(
+    x: Tensor,
+    need: Need,
+    requests: list[tuple[blocks.Block, int]],
+    bins: Tensor | None,
+    amax: Tensor | None,
+) -> list[Tensor]:
+    """`ops.cast`, or the same in operations that Inductor can fuse where that is faster."""
+    dtype, power_of_two = need.cast.dtype, need.cast.power_of_two
+    wanted, forms = [block for block, _ in requests], [form for _, form in requests]
+    if ops.COLUMN_MAJOR in forms or not fusible.supports(x, dtype, *wanted):
+        extents = [extent for block in wanted for extent in block]
+        return ops.cast(x, dtype, power_of_two, extents, forms, bins, amax, need.triton)
+    amaxes = {} if amax is None else {blocks.TENSOR: amax}
+    amaxes |= {block: fusible.amax(x, block) for block in wanted if block not in amaxes}
+    results = [amaxes.get(blocks.TENSOR, x)]
+    for block, form in requests:
+        how = Cast(dtype, block, power_of_two)
+        results += fusible.cast(x, how, amaxes[block], bins, stored=form != ops.VALUES)
+    return results
+
+
+def _decode_if_fusible(operand: Operand, need: Need) -> Operand:
+    data, scale = operand
+    if scale is not None and fusible.supports(data, data.dtype, need.cast.block):
+        return Operand(fusible.decode(data, scale))
+    return operand

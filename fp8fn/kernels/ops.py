@@ -1,8 +1,7 @@
 """The kernels as operators.
 
-`torch.compile` sees each as one node. So a compiled step computes the same bits as an eager one,
-compiles about as fast as one without FP8, puts no guard on padding, and cannot fuse away the FP8
-copy of a tensor that is kept for backward.
+`torch.compile` sees each as one node. So it puts no guard on padding, keeps the layouts that a GEMM
+needs, and cannot fuse away the FP8 copy of a tensor that is kept for backward.
 """
 
 import functools

@@ -35,7 +35,7 @@ def choose(
     """
     # A tensor, because a division by or of a Python number goes through a rounded reciprocal.
     top = amax.new_full((), FORMATS[dtype].max)
-    amax = amax.clamp_min(FORMATS[dtype].max * MIN_SCALE).nan_to_num(torch.nan, torch.nan)
+    amax = torch.where(amax < torch.inf, amax.clamp_min(FORMATS[dtype].max * MIN_SCALE), torch.nan)
     if not power_of_two:
         return amax / top, top / amax
     scale = round_up_to_power_of_two(amax / top)

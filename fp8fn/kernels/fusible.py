@@ -1,0 +1,92 @@
+"""The casts of `emulation`, written for Inductor to fuse into one CPU loop each.
+
+They give the same values. Bytes are converted to and from floats and handled in 32 bits, because
+Inductor vectorises neither FP8 conversions nor those between integer widths.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fp8fn.kernels import blocks, scales
+from fp8fn.kernels.blocks import Block
+from fp8fn.kernels.formats import FORMATS, FP32_EXPONENT, Cast
+
+
+def is_traced_on_cpu(x: Tensor) -> bool:
+    """The compiler traces with tensor subclasses. Any other subclass is merely slower here."""
+    return x.is_cpu and type(x) not in (Tensor, torch.nn.Parameter)
+
+
+def supports(x: Tensor, dtype: torch.dtype, *wanted: Block) -> bool:
+    """Blocks that need padding are left out, because it would put guards on the sizes."""
+    return (
+        is_traced_on_cpu(x)
+        and x.numel() > 0
+        and dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
+        and all(block in (blocks.TENSOR, blocks.ROW, blocks.COLUMN) for block in wanted)
+    )
+
+
+def amax(x: Tensor, block: Block) -> Tensor:
+    """The largest magnitude of each block."""
+    if block == blocks.COLUMN:
+        return _column_amax(x)
+    return x.float().abs().amax(1 if block == blocks.ROW else (0, 1), keepdim=True)
+
+
+def cast(x: Tensor, how: Cast, amax: Tensor, bins: Tensor | None, stored: bool) -> list[Tensor]:
+    """FP8 data if `stored` and otherwise data * scale in fp32, and then the scales."""
+    fmt = FORMATS[how.dtype]
+    # Stacking makes Inductor compute these once, and not again for each element.
+    scale, multiplier = torch.stack(scales.choose(amax, how.dtype, how.power_of_two, bins))
+    values = x.float() * multiplier
+    if bins is not None:
+        values = torch.where(x.float().abs() < math.inf, values.clamp(-fmt.max, fmt.max), math.nan)
+    binade = (values.view(torch.int32) & FP32_EXPONENT).view(torch.float32)
+    rounder = torch.where(binade < fmt.min_normal, fmt.min_normal, binade) * fmt.rounder
+    if not stored:
+        return [((values + rounder) - rounder) * scale, scale]
+    # This sum's exponent names the binade, and its last bits count the steps from zero.
+    bits = (values.abs() + rounder).view(torch.int32)
+    lowest = 127 + math.floor(math.log2(fmt.min_normal * fmt.rounder))
+    binades = (bits & FP32_EXPONENT).float() * 2.0**-23 - lowest
+    magnitude = (bits & 0x1F).float() + binades * 2**fmt.mantissa_bits
+    byte = torch.where(magnitude < 0x7F, magnitude, 0x7F) + torch.where(values < 0, 128.0, 0.0)
+    return [_reinterpret(byte.to(torch.uint8), how.dtype), scale]
+
+
+def decode(data: Tensor, scale: Tensor) -> Tensor:
+    """data * scale in fp32."""
+    fmt = FORMATS[data.dtype]
+    byte = _reinterpret(data, torch.uint8).float()
+    magnitude = torch.where(byte < 128, byte, byte - 128)
+    bias = 1 - round(math.log2(fmt.min_normal))
+    steps = 2**fmt.mantissa_bits
+    normal = ((magnitude + (127 - bias) * steps) * (2**23 / steps)).int().view(torch.float32)
+    values = torch.where(magnitude < steps, magnitude * (fmt.min_normal / steps), normal)
+    values = torch.where(values <= fmt.max, values, math.nan)
+    return torch.where(byte < 128, values, -values) * scale
+
+
+def matmul(a: Tensor, b: Tensor, out_dtype: torch.dtype) -> Tensor:
+    """fp32 A [M, K] times the transpose of fp32 B [N, K], into a buffer that Inductor reuses."""
+    with torch.autocast("cpu", enabled=False):
+        return (a @ b.mT).to(out_dtype)
+
+
+@torch.library.custom_op("fp8fn::column_amax", mutates_args=())
+def _column_amax(x: Tensor) -> Tensor:
+    """Opaque, because Inductor walks down each column, which takes several times as long."""
+    return blocks.amax(blocks.tile(x, blocks.COLUMN)).contiguous()
+
+
+@torch.library.custom_op("fp8fn::reinterpret", mutates_args=())
+def _reinterpret(data: Tensor, dtype: torch.dtype) -> Tensor:
+    """The same bytes. Opaque, so that Inductor stores them and does not keep their source."""
+    return data.view(dtype).clone()
+
+
+_column_amax.register_fake(lambda x: x.new_empty((1, x.shape[1]), dtype=torch.float32))
+_reinterpret.register_fake(lambda data, dtype: torch.empty_like(data, dtype=dtype))
