@@ -69,9 +69,7 @@ def measure(runs: dict[str, Run], rounds: int, device: torch.device) -> dict[str
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument(
-        "--shapes", nargs="+", default=SHAPES, help="MxKxN: tokens, inputs, outputs"
-    )
+    parser.add_argument("--shapes", nargs="+", default=SHAPES, help="each as MxKxN")
     parser.add_argument("--recipes", nargs="+", default=["tensorwise", "rowwise"])
     parser.add_argument("--modes", nargs="+", default=["eager", "compiled"])
     parser.add_argument("--rounds", type=int, default=31)

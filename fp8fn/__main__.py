@@ -1,0 +1,20 @@
+"""The `fp8fn` command."""
+
+import importlib.util
+import sys
+
+
+def main() -> None:
+    missing = [n for n in ("transformers", "typer", "rich") if importlib.util.find_spec(n) is None]
+    if missing:
+        sys.exit(
+            f"error: the fp8fn command needs {', '.join(missing)}. Install fp8fn with its extra "
+            "'train', as in: pip install '.[train]'"
+        )
+    from fp8fn.cli.app import app
+
+    app(prog_name="fp8fn")
+
+
+if __name__ == "__main__":
+    main()
