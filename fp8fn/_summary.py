@@ -45,7 +45,7 @@ def _fold(notes: dict[str, str]) -> list[tuple[str, str]]:
         run.append(index)
     rows = []
     for (head, tail, note, _), run in runs.items():
-        if len(run) > 4:
+        if len(run) > 2:
             rows.append((f"{head}{{{run[0]}-{run[-1]}}}{tail}", note))
         else:
             rows += [(f"{head}{i}{tail}" if i >= 0 else head or "(root)", note) for i in run]

@@ -11,6 +11,9 @@ from torch import Tensor, nn
 
 from fp8fn.cli import UserError
 
+BYTES_IN_SAMPLE = 160
+TOKENS_IN_SAMPLE = 32
+
 
 @dataclass(frozen=True)
 class LanguageModel:
@@ -71,7 +74,7 @@ def small_llama() -> LanguageModel:
         transformers.LlamaForCausalLM(config),
         encode=lambda text: list(f"{text}\n".encode()),
         decode=lambda tokens: bytes(tokens).decode(errors="replace"),
-        sample_length=160,
+        sample_length=BYTES_IN_SAMPLE,
     )
 
 
@@ -102,7 +105,7 @@ def pretrained(name: str) -> LanguageModel:
         module,
         encode=lambda text: tokenizer(text, add_special_tokens=False)["input_ids"] + end,
         decode=tokenizer.decode,
-        sample_length=32,
+        sample_length=TOKENS_IN_SAMPLE,
     )
 
 

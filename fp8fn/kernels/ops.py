@@ -85,7 +85,8 @@ def cast(
             how, known = Cast(dtype, block, power_of_two), amax if block == whole else None
             datas, scale, found = emulation.cast(x, how, [f != VALUES for f in asked], bins, known)
             for form, data in zip(asked, datas, strict=True):
-                data = data.mT.contiguous().mT if form == COLUMN_MAJOR else data
+                if form == COLUMN_MAJOR:
+                    data = data.mT.clone(memory_format=torch.contiguous_format).mT
                 results.append((data, scale.clone(), found))
     found = next((r[2].clone() for r, b in zip(results, wanted, strict=True) if b == whole), None)
     if found is None:

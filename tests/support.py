@@ -1,0 +1,87 @@
+"""Small things that many tests need."""
+
+import optree
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fp8fn
+from tests.oracle import RECIPES
+
+ALL_RECIPES = list(RECIPES)
+FP8_RECIPES = [name for name in RECIPES if name != "none"]
+
+
+def state_for(recipe, device=None, **options):
+    return fp8fn.init_linear_state(device=device, **options) if recipe == "delayed" else {}
+
+
+def error(actual, expected):
+    """The norm of the difference over the norm of `expected`."""
+    assert actual.shape == expected.shape
+    actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()
+    difference = (actual - expected).norm()
+    return float(difference / expected.norm()) if difference != 0 else 0.0
+
+
+def assert_same(actual, expected, tolerance=0.0):
+    """Two pytrees have one structure and the same leaves: bitwise, unless there is a tolerance."""
+    leaves, structure = optree.tree_flatten(actual)
+    expected_leaves, expected_structure = optree.tree_flatten(expected)
+    assert structure == expected_structure
+    for a, b in zip(leaves, expected_leaves, strict=True):
+        assert a.dtype == b.dtype
+        if tolerance:
+            assert error(a, b) <= tolerance
+        else:
+            torch.testing.assert_close(a.double(), b.double(), rtol=0, atol=0, equal_nan=True)
+
+
+def linear_and_grads(x, weight, grad, recipe, state=None):
+    """The output and the gradients of input and weight."""
+    state = state_for(recipe, x.device) if state is None else state
+    y, pullback = torch.func.vjp(
+        lambda x, weight: fp8fn.linear(x, weight, recipe=recipe, state=state), x, weight
+    )
+    return y, *pullback(grad)
+
+
+def scale_of(state):
+    """The scale that a state gives to a tensor of ones."""
+    return float(fp8fn.quantize(torch.ones(1), state).scale)
+
+
+class Watch(TorchDispatchMode):
+    """Records the operators that run."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.calls.append((op.name(), args))
+        return op(*args, **(kwargs or {}))
+
+    def arguments(self, name):
+        return [args for called, args in self.calls if called == name]
+
+
+def peak_bytes(f):
+    """The most that the CPU allocator held at once during `f()`. It sees inside compiled code."""
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profile:
+        f()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak
+
+
+def tiny_llama(**options):
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 64}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**(sizes | heads | options)))
