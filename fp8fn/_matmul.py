@@ -13,10 +13,10 @@ from fp8fn._plan import Plan, make_plan
 from fp8fn._quantized import Quantized, check_quantized, extents
 from fp8fn._recipe import Recipe
 from fp8fn._state import ScaleState, bins_of
-from fp8fn.kernels import blocks, ops
+from fp8fn.kernels import blocks
 from fp8fn.kernels.blocks import TENSOR, Block
 from fp8fn.kernels.formats import SOURCE_DTYPES, Cast
-from fp8fn.kernels.matmul import Matmul, Need, Operand, prepare
+from fp8fn.kernels.matmul import Operand, transpose
 from fp8fn.kernels.targets import target_of
 
 _E5M2_FOR = {
@@ -146,19 +146,7 @@ class _ScaledMatmulGradients(Final):
     @staticmethod
     def forward(static: Any, anchor: Tensor, grad: Tensor, bins: Any, *operands: Tensor) -> Any:
         plan, dtypes, (need_x, need_weight, observe) = static
-        weight_t = _transpose(*operands[2:], plan.forward.b, plan.grad_input) if need_x else None
-        input_t = (
-            _transpose(*operands[:2], plan.forward.a, plan.grad_weight) if need_weight else None
-        )
+        x, weight = Operand(*operands[:2]), Operand(*operands[2:])
+        weight_t = transpose(weight, plan.forward.b, plan.grad_input.b) if need_x else None
+        input_t = transpose(x, plan.forward.a, plan.grad_weight.b) if need_weight else None
         return plan.gradients(grad, weight_t, input_t, dtypes, bins, observe)
-
-
-def _transpose(data: Tensor, scale: Tensor, made_for: Need, matmul: Matmul) -> Operand:
-    """A forward operand, transposed, as the B of a backward `matmul`."""
-    assert matmul.b is not None
-    if matmul.b.cast.block == made_for.cast.transposed.block:
-        return Operand(data.mT, scale.mT)
-    values = ops.decode(data, scale, list(made_for.cast.block), torch.float32)
-    _, transposed, _ = prepare(values, None, matmul.b)
-    assert transposed is not None
-    return transposed

@@ -99,8 +99,8 @@ def quantize(
         if not scales.MIN_SCALE <= scale <= 1 / scales.MIN_SCALE:
             raise ValueError(f"quantize: scale must be from 2**-126 to 2**126, not {scale}.")
         scale = torch.full((), scale, dtype=torch.float32, device=x.device)
-    data, scale, carrier = _quantize(x, bins, scale, dtype, block, power_of_two)
-    return Quantized(data, scale, carrier, block, power_of_two)
+    data, grid, carrier = _quantize(x, bins, scale, dtype, block, power_of_two)
+    return Quantized(data, grid, carrier, block, power_of_two)
 
 
 def dequantize(q: Quantized, dtype: torch.dtype | None = None) -> Tensor:

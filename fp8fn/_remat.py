@@ -1,5 +1,7 @@
 """Recomputation in backward, under every function transform and under `torch.compile`."""
 
+from __future__ import annotations  # Dynamo cannot evaluate P.args
+
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar

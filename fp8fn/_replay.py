@@ -94,6 +94,8 @@ class _Repeat(TorchDispatchMode):
         if not _is_random(op, args, kwargs or {}):
             return op(*args, **(kwargs or {}))
         recorded, result = next(self.draws)
+        if (recorded, op) == (torch.ops.aten.native_dropout.default, torch.ops.aten.bernoulli.p):
+            return result[1].to(args[0].dtype)  # under torch.func, dropout draws only its mask
         assert recorded == op, f"the first run drew with {recorded}, and this one with {op}"
         in_place = op.overloadpacket.__name__.endswith("_")
         return args[0].copy_(result) if in_place else _copy(result)

@@ -32,6 +32,10 @@ def weightless_copy(module: nn.Module) -> nn.Module:
             owner.activation_relu_or_gelu = 0
         if isinstance(owner, nn.TransformerEncoder):
             owner.use_nested_tensor = False
+        # transformers swaps in kernels from its hub, which do not work under torch.func.
+        if hasattr(type(owner), "kernel_layer_name"):
+            vars(owner).pop("forward", None)
+        vars(owner).pop("_use_kernels", None)
     return skeleton
 
 
@@ -72,11 +76,12 @@ def convert(layer: nn.Module, recipe: Recipe) -> None:
 
 def recompute(block: nn.Module) -> None:
     """Make a skeleton's module recompute its forward in backward."""
+    vars(block)["patched_forward"] = vars(block).pop("forward", None)
     block.__class__ = _mix(_Recomputed, type(block))
 
 
 @functools.cache
-def _mix(mixin: type, base: type) -> Any:
+def _mix(mixin: type, base: Any) -> Any:
     """A subclass, so that hooks, parametrizations and `isinstance` keep working."""
     return type(base.__name__, (mixin, base), {})
 
@@ -92,7 +97,8 @@ class _Fp8Linear:
 
 class _Recomputed:
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return remat_call(super().forward, args, kwargs, self)  # type: ignore[misc]
+        forward = self.patched_forward or super().forward  # type: ignore[misc]
+        return remat_call(forward, args, kwargs, self)
 
 
 def real_buffers(module: nn.Module) -> dict[str, Tensor]:

@@ -155,7 +155,7 @@ class Transformed:
 
         Buffers are constants here. To train batch norm's statistics, use `apply_with_buffers`.
         """
-        if self._audited or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or self._audited:
             return self.apply_with_buffers(params, state, self.buffers, *args, **kwargs)[0]
         # The first eager call is watched for two things that would otherwise go unnoticed.
         keys = {name: _join(name, "weight") for name in self.layers if quantizes(self.recipe)}

@@ -79,6 +79,12 @@ def peak_bytes(f):
     return peak
 
 
+def inputs_for(tokens):
+    """A language model's arguments. The mask is ready-made, so no code reads a meta tensor."""
+    mask = torch.ones(1, 1, *tokens.shape[-1:] * 2, dtype=torch.bool, device=tokens.device).tril()
+    return {"input_ids": tokens, "labels": tokens, "attention_mask": mask, "use_cache": False}
+
+
 def tiny_llama(**options):
     import transformers
 

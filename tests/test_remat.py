@@ -135,7 +135,7 @@ def test_autocast_is_restored():
         with torch.autocast("cpu", torch.bfloat16):
             return f(x).float().sum()
 
-    x, f = torch.randn(8, 8), lambda x: (x @ x).sin()
+    x, f = torch.randn(8, 8), lambda x: (x @ x.exp()).sin()
     assert_same(grad(loss)(x, remat(f)), grad(loss)(x, f))
 
 

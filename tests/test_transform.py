@@ -9,9 +9,9 @@ from torch.func import grad, vmap
 
 import fp8fn
 from fp8fn import transform, value_and_grad
-from tests.support import ALL_RECIPES, Watch, assert_same, error, state_for, tiny_llama
+from tests.support import ALL_RECIPES, Watch, assert_same, error, inputs_for, state_for, tiny_llama
 
-TOKENS = torch.arange(18).view(2, 9) * 3
+TOKENS = torch.arange(18).view(2, 9) * 3 + 1  # not 0, which some families pad with
 
 
 def mlp():
@@ -20,7 +20,7 @@ def mlp():
 
 def loss_and_grads(model, params, state, tokens=TOKENS):
     def loss(params, state):
-        return model.apply(params, state, tokens, labels=tokens).loss
+        return model.apply(params, state, **inputs_for(tokens)).loss
 
     return value_and_grad(loss, (0, 1))(params, state)
 
@@ -53,6 +53,19 @@ def test_transformers_model_matches_its_own_autograd(family):
     _, (grads, _) = loss_and_grads(model, *model.init())
     flat = [torch.cat([g[name].flatten() for name in grads]) for g in (grads, expected_grads)]
     assert 0.005 < error(*flat) < 0.15
+
+
+@pytest.mark.filterwarnings("error:(apply|transform|remat)")
+def test_model_from_pretrained_changes_mode_and_is_recomputed(tmp_path):
+    tiny_llama().save_pretrained(tmp_path)
+    module = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    matmuls = []
+    for remat in ([], ["*.self_attn"]):
+        model = transform(module, remat=remat, training=True)
+        with Watch() as watch:
+            loss_and_grads(model, *model.init())
+        matmuls.append(len(watch.arguments("fp8fn::matmul")))
+    assert matmuls[1] - matmuls[0] == 2 * 4
 
 
 @pytest.mark.parametrize("recipe", ALL_RECIPES)

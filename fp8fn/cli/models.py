@@ -85,7 +85,11 @@ def pretrained(name: str) -> LanguageModel:
     transformers.logging.set_verbosity_error()
     try:
         module, loading = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            name,
+            dtype=torch.float32,
+            trust_remote_code=False,
+            use_kernels=False,  # they are code from the hub too
+            output_loading_info=True,
         )
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # the hub, the formats and each architecture have their own kinds

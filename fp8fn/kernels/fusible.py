@@ -54,13 +54,13 @@ def cast(x: Tensor, how: Cast, amax: Tensor, bins: Tensor | None, stored: bool) 
     binades = (bits & FP32_EXPONENT).float() * 2.0**-23 - lowest
     magnitude = (bits & 0x1F).float() + binades * 2**fmt.mantissa_bits
     byte = torch.where(magnitude < 0x7F, magnitude, 0x7F) + torch.where(values < 0, 128.0, 0.0)
-    return [_reinterpret(byte.to(torch.uint8), how.dtype), scale]
+    return [_reinterpret(byte.to(torch.uint8), how.dtype, None), scale]
 
 
-def decode(data: Tensor, scale: Tensor) -> Tensor:
-    """data * scale in fp32."""
+def decode(data: Tensor, scale: Tensor, after: Tensor) -> Tensor:
+    """data * scale in fp32. It waits for `after`, or Inductor would do it in forward already."""
     fmt = FORMATS[data.dtype]
-    byte = _reinterpret(data, torch.uint8).float()
+    byte = _reinterpret(data, torch.uint8, after).float()
     magnitude = torch.where(byte < 128, byte, byte - 128)
     bias = 1 - round(math.log2(fmt.min_normal))
     steps = 2**fmt.mantissa_bits
@@ -83,10 +83,10 @@ def _column_amax(x: Tensor) -> Tensor:
 
 
 @torch.library.custom_op("fp8fn::reinterpret", mutates_args=())
-def _reinterpret(data: Tensor, dtype: torch.dtype) -> Tensor:
+def _reinterpret(data: Tensor, dtype: torch.dtype, after: Tensor | None) -> Tensor:
     """The same bytes. Opaque, so that Inductor stores them and does not keep their source."""
     return data.view(dtype).clone()
 
 
 _column_amax.register_fake(lambda x: x.new_empty((1, x.shape[1]), dtype=torch.float32))
-_reinterpret.register_fake(lambda data, dtype: torch.empty_like(data, dtype=dtype))
+_reinterpret.register_fake(lambda data, dtype, after: torch.empty_like(data, dtype=dtype))

@@ -46,7 +46,7 @@ class Matmul:
         self, a: Operand, b: Operand, out_dtype: torch.dtype, *, fast_accum: bool = False
     ) -> Tensor:
         if self.a and self.b and self.gemm is None:
-            a, b = _decode_if_fusible(a, self.a), _decode_if_fusible(b, self.b)
+            a, b = _decode_if_fusible(a, self.a, b.data), _decode_if_fusible(b, self.b, a.data)
             if a.scale is None and b.scale is None and fusible.is_traced_on_cpu(a.data):
                 return fusible.matmul(a.data, b.data, out_dtype)
         extents = [*self.a.cast.block, *self.b.cast.block] if self.a and self.b else []
@@ -110,6 +110,18 @@ def prepare(
     return operands.get(0), operands.get(1), found if single else None
 
 
+def transpose(operand: Operand, made_for: Need, need: Need) -> Operand:
+    """The transpose of an FP8 operand. If its blocks do not serve `need`, it is cast again."""
+    data, scale = operand
+    assert scale is not None
+    if need.cast.block == made_for.cast.transposed.block:
+        return Operand(data.mT, scale.mT)
+    values = ops.decode(data, scale, list(made_for.cast.block), torch.float32)
+    _, transposed, _ = prepare(values, None, need)
+    assert transposed is not None
+    return transposed
+
+
 def _cast(
     x: Tensor,
     need: Need,
@@ -132,8 +144,8 @@ def _cast(
     return results
 
 
-def _decode_if_fusible(operand: Operand, need: Need) -> Operand:
+def _decode_if_fusible(operand: Operand, need: Need, other: Tensor) -> Operand:
     data, scale = operand
     if scale is not None and fusible.supports(data, data.dtype, need.cast.block):
-        return Operand(fusible.decode(data, scale))
+        return Operand(fusible.decode(data, scale, after=other))
     return operand

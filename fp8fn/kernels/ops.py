@@ -88,8 +88,9 @@ def cast(
                 if form == COLUMN_MAJOR:
                     data = data.mT.clone(memory_format=torch.contiguous_format).mT
                 results.append((data, scale.clone(), found))
-    found = next((r[2].clone() for r, b in zip(results, wanted, strict=True) if b == whole), None)
-    if found is None:
+    if whole in wanted:
+        found = results[wanted.index(whole)][2].clone()
+    else:
         found = x.new_zeros((1,) * x.ndim, dtype=torch.float32)
     return [found, *(tensor for data, scale, _ in results for tensor in (data, scale))]
 

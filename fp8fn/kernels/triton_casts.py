@@ -7,7 +7,7 @@ Magnitudes are compared as integers. That orders them as floats, and puts NaN ab
 `tl.max` on floats would drop it.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import triton
@@ -18,9 +18,11 @@ from fp8fn.kernels import blocks
 from fp8fn.kernels.blocks import Block
 from fp8fn.kernels.formats import FORMATS
 
-# A side of 64 gives 16-byte accesses in both orientations and compiles without spills.
+Value: TypeAlias = tl.tensor  # Triton resolves a kernel's annotations, and refuses Any
+
+# A side of 64 gives 16-byte accesses in both orientations. With 4 warps, fp32 spills on sm90.
 TILE = 64
-WARPS = 4
+WARPS = 8
 
 # What one scale covers. ABSENT is for an orientation that was not asked for.
 ABSENT, TENSOR, ROW, COLUMN = (tl.constexpr(n) for n in range(4))
@@ -33,7 +35,7 @@ _NAN = tl.constexpr(0x7FC00000)
 
 
 @triton.jit
-def _load_tile(x: Any, rows: Any, cols: Any, row_stride: Any, TILE: tl.constexpr) -> Any:
+def _load_tile(x: Value, rows: Value, cols: Value, row_stride: Value, TILE: tl.constexpr) -> Value:
     """This program's tile as fp32 bits, and its row and column indices."""
     # The grid has one axis, because CUDA limits the others to 65,535 programs.
     across = tl.cdiv(cols, TILE)
@@ -49,14 +51,14 @@ def _load_tile(x: Any, rows: Any, cols: Any, row_stride: Any, TILE: tl.constexpr
 
 
 @triton.jit
-def _highest_bin(bins: Any) -> Any:
+def _highest_bin(bins: Value) -> Value:
     index = tl.arange(0, 256)
     return tl.max(tl.where(tl.load(bins + index) != 0, index, 0))
 
 
 @triton.jit
 def _record_amax(
-    amax: Any, bits: Any, r: Any, c: Any, rows: Any, cols: Any, SPAN: tl.constexpr
+    amax: Value, bits: Value, r: Value, c: Value, rows: Value, cols: Value, SPAN: tl.constexpr
 ) -> None:
     magnitude = bits & _MAGNITUDE
     if SPAN == TENSOR:
@@ -69,8 +71,8 @@ def _record_amax(
 
 @triton.jit
 def amax_kernel(
-    x: Any, rows: Any, cols: Any, row_stride: Any, bins: Any, amax_a: Any, amax_b: Any,
-    SPAN_A: tl.constexpr, SPAN_B: tl.constexpr, TILE: tl.constexpr,
+    x: Value, rows: Value, cols: Value, row_stride: Value, bins: Value,
+    amax_a: Value, amax_b: Value, SPAN_A: tl.constexpr, SPAN_B: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Raise two zeroed amax grids to this tile's magnitudes. Reads nothing if `bins` is warm."""
     needed = True
@@ -83,7 +85,7 @@ def amax_kernel(
 
 
 @triton.jit
-def _choose(amax: Any, remembered: Any, MAX: tl.constexpr, POWER_OF_TWO: tl.constexpr) -> Any:
+def _choose(amax: Value, remembered: Value, MAX: tl.constexpr, POWER_OF_TWO: tl.constexpr) -> Value:
     """`scales.choose`, from the bits of an amax to the scale's bits and the multiplier."""
     floored = tl.maximum(amax.to(tl.float32, bitcast=True), MAX * 2.0**-126)
     top = tl.full(floored.shape, MAX, tl.float32)
@@ -101,10 +103,10 @@ def _choose(amax: Any, remembered: Any, MAX: tl.constexpr, POWER_OF_TWO: tl.cons
 
 @triton.jit
 def _quantize(
-    bits: Any, r: Any, c: Any, rows: Any, cols: Any, amax: Any, scales: Any, remembered: Any,
-    SPAN: tl.constexpr, FORMAT: tl.constexpr, MAX: tl.constexpr, MIN_NORMAL: tl.constexpr,
-    ROUNDER: tl.constexpr, POWER_OF_TWO: tl.constexpr,
-) -> Any:  # fmt: skip
+    bits: Value, r: Value, c: Value, rows: Value, cols: Value, amax: Value, scales: Value,
+    remembered: Value, SPAN: tl.constexpr, FORMAT: tl.constexpr, MAX: tl.constexpr,
+    MIN_NORMAL: tl.constexpr, ROUNDER: tl.constexpr, POWER_OF_TWO: tl.constexpr,
+) -> Value:  # fmt: skip
     """The tile's FP8 bytes. The first tile of each block also writes the block's scale."""
     if SPAN == TENSOR:
         at, valid, first = tl.zeros((1, 1), tl.int32), True, tl.program_id(0) == 0
@@ -128,8 +130,8 @@ def _quantize(
 
 @triton.jit
 def cast_kernel(
-    x: Any, rows: Any, cols: Any, row_stride: Any, bins: Any, amax_a: Any, amax_b: Any,
-    data_a: Any, data_b: Any, scale_a: Any, scale_b: Any,
+    x: Value, rows: Value, cols: Value, row_stride: Value, bins: Value,
+    amax_a: Value, amax_b: Value, data_a: Value, data_b: Value, scale_a: Value, scale_b: Value,
     SPAN_A: tl.constexpr, SPAN_B: tl.constexpr, FORMAT: tl.constexpr, MAX: tl.constexpr,
     MIN_NORMAL: tl.constexpr, ROUNDER: tl.constexpr, POWER_OF_TWO: tl.constexpr,
     TILE: tl.constexpr,

@@ -12,7 +12,7 @@ import fp8fn
 from fp8fn.kernels import matmul, ops, targets
 from tests import oracle
 from tests.kernels.gemm_rules import Gemm
-from tests.support import FP8_RECIPES, assert_same, error, linear_and_grads, tiny_llama
+from tests.support import FP8_RECIPES, assert_same, error, inputs_for, linear_and_grads, tiny_llama
 
 SHAPES = [(7, 32, 2), (1, 10, 5), (144, 272, 130), (128, 640, 256)]
 TENSOR, ROW, MX = (("TensorWise",) * 2, ("RowWise",) * 2, ("BlockWise1x32",) * 2)
@@ -125,7 +125,7 @@ def test_whole_model_traces_on_meta(on):
         model = fp8fn.transform(tiny_llama().bfloat16(), "delayed")
         tokens = torch.zeros(1, 7, dtype=torch.long)
     params, state = model.init()
-    fp8fn.value_and_grad(lambda p: model.apply(p, state, tokens).logits.sum())(params)
+    fp8fn.value_and_grad(lambda p: model.apply(p, state, **inputs_for(tokens)).loss)(params)
     assert len(gemm.calls) == 3 * len(model.layers)
 
 

@@ -1,0 +1,45 @@
+"""What the documentation promises."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+
+
+@pytest.mark.parametrize(
+    "page", sorted(p for p in PAGES if "```python" in p.read_text()), ids=lambda page: page.name
+)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+    exec(compile(code, page.name, "exec"), {"__name__": "example"})
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_import_needs_no_extra_and_no_triton_and_changes_no_setting():
+    code = """
+import sys
+sys.modules.update(dict.fromkeys(["transformers", "typer", "rich", "matplotlib", "triton"]))
+import torch, torch._dynamo, torch._inductor.config
+def settings():
+    configs = torch._dynamo.config, torch._inductor.config
+    return [c.get_config_copy() for c in configs], torch.get_num_threads(), torch.rand(1).item()
+torch.manual_seed(0)
+before = settings()
+torch.manual_seed(0)
+import fp8fn
+assert settings() == before
+print(fp8fn.linear(torch.ones(1, 2), torch.ones(1, 2)).item())
+"""
+    done = subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, check=True)
+    assert float(done.stdout) == 2
