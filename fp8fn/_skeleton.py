@@ -71,18 +71,24 @@ def convert(layer: nn.Module, recipe: Recipe) -> None:
     for slot in (*BINS_SLOTS, SCOPE_SLOT):
         layer.register_buffer(slot, None, persistent=False)
     vars(layer).update(fp8_recipe=recipe, fp8_transposed=_is_conv1d(layer))
-    layer.__class__ = _mix(_Fp8Linear, type(layer))
+    mix_in(layer, _Fp8Linear)
 
 
 def recompute(block: nn.Module) -> None:
     """Make a skeleton's module recompute its forward in backward."""
-    vars(block)["patched_forward"] = vars(block).pop("forward", None)
-    block.__class__ = _mix(_Recomputed, type(block))
+    mix_in(block, _Recomputed)
+
+
+def mix_in(module: Any, mixin: type) -> None:
+    """Put `mixin` before the module's class. Hooks and `isinstance` keep working."""
+    if "forward" in vars(module):  # it would hide the mixin's, so it moves into a class too
+        vars(module)["patched_forward"] = vars(module).pop("forward")
+        mix_in(module, _Patched)
+    module.__class__ = _subclass(mixin, module.__class__)
 
 
 @functools.cache
-def _mix(mixin: type, base: Any) -> Any:
-    """A subclass, so that hooks, parametrizations and `isinstance` keep working."""
+def _subclass(mixin: type, base: type) -> type:
     return type(base.__name__, (mixin, base), {})
 
 
@@ -97,8 +103,12 @@ class _Fp8Linear:
 
 class _Recomputed:
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        forward = self.patched_forward or super().forward  # type: ignore[misc]
-        return remat_call(forward, args, kwargs, self)
+        return remat_call(super().forward, args, kwargs, self)  # type: ignore[misc]
+
+
+class _Patched:
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.patched_forward(*args, **kwargs)
 
 
 def real_buffers(module: nn.Module) -> dict[str, Tensor]:
