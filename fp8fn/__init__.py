@@ -1,6 +1,6 @@
 """FP8 training for PyTorch as pure functions."""
 
-from fp8fn import optim
+from fp8fn import optim, parallel
 from fp8fn._grad import value_and_grad
 from fp8fn._linear import linear
 from fp8fn._matmul import scaled_matmul
@@ -10,6 +10,7 @@ from fp8fn._recipe import Recipe
 from fp8fn._remat import remat
 from fp8fn._state import ScaleState, init_linear_state, init_scale_state, update_state
 from fp8fn._transform import Transformed, transform
+from fp8fn.parallel import all_gather_fp8, shard
 
 __version__ = "0.1.0"
 
@@ -18,15 +19,18 @@ __all__ = [
     "Recipe",
     "ScaleState",
     "Transformed",
+    "all_gather_fp8",
     "dequantize",
     "describe_kernels",
     "init_linear_state",
     "init_scale_state",
     "linear",
     "optim",
+    "parallel",
     "quantize",
     "remat",
     "scaled_matmul",
+    "shard",
     "transform",
     "update_state",
     "value_and_grad",

@@ -104,3 +104,13 @@ def seal(grads: Sequence[Tensor], sources: Sequence[Tensor]) -> Sequence[Tensor]
     """
     tracked = [source for source in sources if is_tracked(source)]
     return _Seal.apply(len(grads), *grads, *tracked) if grads and tracked else grads
+
+
+@torch.library.custom_op("fp8fn::after", mutates_args=())
+def after(x: Tensor, earlier: Tensor) -> Tensor:
+    """A copy of `x` that a compiled graph can make only once `earlier` exists."""
+    return x.clone()
+
+
+after.register_fake(lambda x, earlier: torch.empty_like(x))
+after.register_vmap(lambda info, in_dims, x, earlier: (after(x, earlier), in_dims[0]))

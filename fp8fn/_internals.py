@@ -16,12 +16,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 __all__ = [
     "TorchDispatchMode",
     "call_as_graph",
+    "collectives",
     "is_tracked",
+    "levels",
     "parameters",
     "register_dataclass",
     "torch_pytree",
     "version",
 ]
+
+# The operators behind torch's functional collectives, whose wrappers raise under torch.func.
+collectives = torch.ops._c10d_functional
 
 _OPTREE_GLOBAL_NAMESPACE = vars(optree.registry)["__GLOBAL_NAMESPACE"]
 
@@ -61,7 +66,7 @@ def register_dataclass(cls: type, leaves: Sequence[str]) -> None:
     torch.serialization.add_safe_globals([cls])
 
 
-def _levels(x: Tensor) -> list[Tensor]:
+def levels(x: Tensor) -> list[Tensor]:
     """`x` as each active function transform sees it, down to the plain tensor."""
     levels = [x]
     while _functorch.is_functorch_wrapped_tensor(levels[-1]):
@@ -71,12 +76,12 @@ def _levels(x: Tensor) -> list[Tensor]:
 
 def is_tracked(x: Tensor) -> bool:
     """Whether anything may ask for the gradient of `x`. Under `vmap`, `requires_grad` hides it."""
-    return torch.is_grad_enabled() and any(level.requires_grad for level in _levels(x))
+    return torch.is_grad_enabled() and any(level.requires_grad for level in levels(x))
 
 
 def version(x: Tensor) -> int | None:
     """A number that grows when `x` is changed in place, or None if nothing counts."""
-    plain = _levels(x)[-1]
+    plain = levels(x)[-1]
     return None if plain.is_inference() else plain._version
 
 

@@ -88,8 +88,7 @@ def quantize(
     check_source("quantize", "x", x)
     check_format("quantize", "dtype", dtype)
     block = as_block("quantize", block)
-    if block is not None and len(block) > x.ndim:
-        raise ValueError(f"quantize: block {block} has more dims than x, of shape {list(x.shape)}.")
+    full_block("quantize", block, x)  # here, where Dynamo does not wrap the error
     bins = None
     if state is not None:
         if block is not None or scale is not None:
@@ -134,6 +133,13 @@ def extents(q: Quantized) -> Block:
     return _extents((-1,) * (ndim - q.scale.ndim) if q.block is None else q.block, ndim)
 
 
+def full_block(where: str, block: Block | None, x: Tensor) -> Block:
+    """`block` for all the dims of `x`."""
+    if block is not None and len(block) > x.ndim:
+        raise ValueError(f"{where}: block {block} has more dims than x, of shape {list(x.shape)}.")
+    return (-1,) * x.ndim if block is None else _extents(block, x.ndim)
+
+
 def _extents(block: Block, ndim: int) -> Block:
     return (1,) * (ndim - len(block)) + block
 
@@ -148,7 +154,7 @@ def _quantize(
     power_of_two: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     check_same_device("quantize", x=x, state=bins, scale=scale)
-    full = (-1,) * x.ndim if block is None else _extents(tuple(map(int, block)), x.ndim)
+    full = tuple(map(int, full_block("quantize", block, x)))
     grid = blocks.grid(x.shape, full)
     if scale is not None:
         if scale.ndim > 0 and list(scale.shape) != grid and (block or scale.numel() != 1):

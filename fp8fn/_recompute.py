@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8fn._autograd import seal
+from fp8fn._autograd import after, seal
 from fp8fn._internals import is_tracked, torch_pytree, version
 from fp8fn._replay import Replay
 
@@ -41,8 +41,8 @@ class _Region:
     ) -> Sequence[Tensor]:
         """Run again, and pull the cotangents of the results back to the `wanted` tensors."""
         given = [cotangent for cotangent in cotangents if cotangent is not None]
-        if self.compiled:
-            tensors = [_after(t, given[0].detach()) if _is_float(t) else t for t in tensors]
+        if self.compiled:  # or the compiler would merge this run with the first, or move it there
+            tensors = [after(t, given[0].detach()) if _is_float(t) else t for t in tensors]
 
         def used_results(*primals: Tensor) -> list[Tensor]:
             remaining = iter(primals)
@@ -126,16 +126,3 @@ class _Recompute(torch.autograd.Function):
             *(c if needed else None for c, needed in zip(cotangents, closed_over, strict=True)),
             *(next(remaining, None) if needed else None for needed in wanted),
         )
-
-
-@torch.library.custom_op("fp8fn::after", mutates_args=())
-def _after(x: Tensor, cotangent: Tensor) -> Tensor:
-    """A copy of `x` that exists only once `cotangent` does.
-
-    The compiler would otherwise merge the recomputation with the first run, or move it there.
-    """
-    return x.clone()
-
-
-_after.register_fake(lambda x, cotangent: torch.empty_like(x))
-_after.register_vmap(lambda info, in_dims, x, cotangent: (_after(x, cotangent), in_dims[0]))

@@ -9,6 +9,16 @@ from torch import Tensor
 
 from fp8fn._internals import TorchDispatchMode, parameters, torch_pytree
 
+# The mesh axes of the `shard_map` bodies that are running, which a later run is inside of too.
+ENCLOSING: list[str] = []
+
+_later_runs: list["Replay"] = []
+
+
+def is_later_run() -> bool:
+    """Whether this code is running for the second time, in backward."""
+    return bool(_later_runs)
+
 
 class Replay:
     """Notes the conditions of a first run when it is made, to restore them for later runs.
@@ -32,6 +42,7 @@ class Replay:
             for device in accelerators
         ]
         self._states = None if compiled else [g.get_state() for g in self._generators]
+        self._enclosing = list(ENCLOSING)
         self.draws: list[tuple[Any, Any]] = []
 
     def first_run(self) -> contextlib.AbstractContextManager[Any]:
@@ -40,6 +51,10 @@ class Replay:
     @contextlib.contextmanager
     def later_run(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            _later_runs.append(self)
+            stack.callback(_later_runs.pop)
+            stack.callback(ENCLOSING.__setitem__, slice(None), list(ENCLOSING))
+            ENCLOSING[:] = self._enclosing
             for kind, dtype, enabled in self._autocast:
                 stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
             if self._states is not None:

@@ -79,6 +79,13 @@ def recompute(block: nn.Module) -> None:
     mix_in(block, _Recomputed)
 
 
+def disable_cache(skeleton: nn.Module) -> None:
+    """Turn off the key-value cache that a transformers model makes by default."""
+    for owner in skeleton.modules():
+        if getattr(getattr(owner, "config", None), "use_cache", False):
+            owner.config.use_cache = False  # type: ignore[union-attr]
+
+
 def mix_in(module: Any, mixin: type) -> None:
     """Put `mixin` before the module's class. Hooks and `isinstance` keep working."""
     if "forward" in vars(module):  # it would hide the mixin's, so it moves into a class too

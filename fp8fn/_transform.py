@@ -46,6 +46,11 @@ def transform(
     >>> model.apply(params, state, torch.ones(5, 8)).shape
     torch.Size([5, 2])
     """
+    return Transformed(module, resolve(recipe), *choose(module, skip, remat), training)
+
+
+def choose(module: nn.Module, skip: Globs, remat: Globs) -> tuple[dict[str, str | None], list[str]]:
+    """What `_choose_layers` gives, and the modules to recompute."""
     if not isinstance(module, nn.Module):
         raise TypeError(f"transform: module must be an nn.Module, not {type(module).__name__}.")
     if any(getattr(owner, "gradient_checkpointing", False) is True for owner in module.modules()):
@@ -53,13 +58,7 @@ def transform(
             "transform: the module's own gradient checkpointing cannot work in a pure function. "
             "Call gradient_checkpointing_disable(), and pass remat=[...] instead."
         )
-    return Transformed(
-        module,
-        resolve(recipe),
-        _choose_layers(module, skip),
-        _selection.recomputed(module, remat),
-        training,
-    )
+    return _choose_layers(module, skip), _selection.recomputed(module, remat)
 
 
 def _choose_layers(module: nn.Module, skip: Globs) -> dict[str, str | None]:
@@ -83,7 +82,7 @@ def _choose_layers(module: nn.Module, skip: Globs) -> dict[str, str | None]:
         warnings.warn(
             f"transform: these layers stay in high precision: {some(blocked)}. List them in skip "
             "to accept that.",
-            stacklevel=3,
+            stacklevel=4,
         )
     return {name: obstacles.get(name, "skipped") for name in linears}
 
@@ -122,11 +121,13 @@ class Transformed:
             self._skeleton.train(training)
         for name in self.layers:
             _skeleton.convert(self._skeleton.get_submodule(name), recipe)
-        for name in recomputed:
+        self._recompute(recomputed)
+
+    def _recompute(self, names: list[str]) -> None:
+        for name in names:
             _skeleton.recompute(self._skeleton.get_submodule(name))
-        for owner in self._skeleton.modules() if recomputed else ():
-            if getattr(getattr(owner, "config", None), "use_cache", False):
-                owner.config.use_cache = False  # type: ignore[union-attr]
+        if names:
+            _skeleton.disable_cache(self._skeleton)
 
     def __repr__(self) -> str:
         return self._summary
@@ -158,7 +159,7 @@ class Transformed:
         if torch.compiler.is_compiling() or self._audited:
             return self.apply_with_buffers(params, state, self.buffers, *args, **kwargs)[0]
         # The first eager call is watched for two things that would otherwise go unnoticed.
-        keys = {name: _join(name, "weight") for name in self.layers if quantizes(self.recipe)}
+        keys = {name: join_name(name, "weight") for name in self.layers if quantizes(self.recipe)}
         slots = {name: self._slots[key] for name, key in keys.items() if key in self._slots}
         self._check_params(params)
         with Audit({name: params[key] for name, key in slots.items()}) as audit:
@@ -196,11 +197,12 @@ class Transformed:
         named.update(params)
         tensors = {slot: named[name] for slot, name in self._slots.items()}
         tensors.update(self._layer_slots(state, device))
-        # functional_call writes a buffer that the module rebinds back into `tensors`.
-        result = torch.func.functional_call(
-            self._skeleton, tensors, args, kwargs, tie_weights=False
-        )
+        result = self._call(tensors, args, kwargs)
         return result, {name: tensors[name].detach() for name in buffers}
+
+    def _call(self, tensors: Tensors, args: Any, kwargs: Any) -> Any:
+        """Run the skeleton. A buffer that it rebinds is written back into `tensors`."""
+        return torch.func.functional_call(self._skeleton, tensors, args, kwargs, tie_weights=False)
 
     def _check_params(self, params: Mapping[str, Tensor]) -> torch.device:
         """The device of the parameters, which must be the module's in name and shape."""
@@ -219,7 +221,7 @@ class Transformed:
 
     def _layer_slots(self, state: Any, device: torch.device) -> Tensors:
         scope = torch.empty(0, device=device)
-        tensors = {_join(name, _skeleton.SCOPE_SLOT): scope for name in self.layers}
+        tensors = {join_name(name, _skeleton.SCOPE_SLOT): scope for name in self.layers}
         if not self.recipe.delayed:
             linear_bins("apply", "state", self.recipe, state)
             return tensors
@@ -227,11 +229,11 @@ class Transformed:
         for name in self.layers:
             bins = linear_bins("apply", f"state['{name}']", self.recipe, state[name])
             for slot, tensor in zip(_skeleton.BINS_SLOTS, bins, strict=True):
-                tensors[_join(name, slot)] = tensor  # type: ignore[assignment]
+                tensors[join_name(name, slot)] = tensor  # type: ignore[assignment]
         return tensors
 
 
-def _join(prefix: str, name: str) -> str:
+def join_name(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 

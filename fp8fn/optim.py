@@ -97,15 +97,18 @@ def global_norm(grads: Any) -> Tensor:
     return torch.stack([leaf.to(_wide(leaf)).square().sum() for leaf in leaves]).sum().sqrt()
 
 
-def clip_by_global_norm(grads: Tree, max_norm: float) -> tuple[Tree, Tensor]:
+def clip_by_global_norm(
+    grads: Tree, max_norm: float, *, norm: Tensor | None = None
+) -> tuple[Tree, Tensor]:
     """`grads` scaled down to a norm of at most `max_norm`, and their norm before that.
 
-    The norm is not finite if any gradient is not, so it also tells when to skip a step.
+    The norm is not finite if any gradient is not, so it also tells when to skip a step. For
+    the pieces of sharded gradients, pass `norm` from `fp8fn.parallel.global_norm`.
     """
     if not max_norm > 0:
         raise ValueError(f"clip_by_global_norm: max_norm must be positive, not {max_norm}.")
     leaves, rebuild = _floats("clip_by_global_norm", "grads", grads)
-    norm = global_norm(leaves)
+    norm = global_norm(leaves) if norm is None else norm
     factor = (max_norm / norm).clamp_max(1)
     return rebuild([(grad.to(_wide(grad)) * factor).to(grad.dtype) for grad in leaves]), norm
 

@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from tests import ranks
+
 # Triton reads this when a kernel is defined. With a GPU, the same tests launch real kernels.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -19,3 +21,9 @@ def _fresh_start():
 @pytest.fixture
 def device():
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _stop_the_ranks():
+    yield
+    ranks.stop()

@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from fp8fn.kernels import blocks, scales
+from fp8fn.kernels import blocks, ops, scales
 from fp8fn.kernels.blocks import Block
 from fp8fn.kernels.formats import FORMATS, FP32_EXPONENT, Cast
 
@@ -32,7 +32,7 @@ def supports(x: Tensor, dtype: torch.dtype, *wanted: Block) -> bool:
 def amax(x: Tensor, block: Block) -> Tensor:
     """The largest magnitude of each block."""
     if block == blocks.COLUMN:
-        return _column_amax(x)
+        return ops.amax(x, list(block), False)  # Inductor would walk down each column, slowly
     return x.float().abs().amax(1 if block == blocks.ROW else (0, 1), keepdim=True)
 
 
@@ -76,17 +76,10 @@ def matmul(a: Tensor, b: Tensor, out_dtype: torch.dtype) -> Tensor:
         return (a @ b.mT).to(out_dtype)
 
 
-@torch.library.custom_op("fp8fn::column_amax", mutates_args=())
-def _column_amax(x: Tensor) -> Tensor:
-    """Opaque, because Inductor walks down each column, which takes several times as long."""
-    return blocks.amax(blocks.tile(x, blocks.COLUMN)).contiguous()
-
-
 @torch.library.custom_op("fp8fn::reinterpret", mutates_args=())
 def _reinterpret(data: Tensor, dtype: torch.dtype, after: Tensor | None) -> Tensor:
     """The same bytes. Opaque, so that Inductor stores them and does not keep their source."""
     return data.view(dtype).clone()
 
 
-_column_amax.register_fake(lambda x: x.new_empty((1, x.shape[1]), dtype=torch.float32))
 _reinterpret.register_fake(lambda data, dtype, after: torch.empty_like(data, dtype=dtype))

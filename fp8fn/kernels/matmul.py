@@ -86,7 +86,7 @@ def prepare(
 ) -> tuple[Operand | None, Operand | None, Tensor | None]:
     """The operands for `x` and for `x.mT`, cast together, and the amax if either has one scale.
 
-    `bins` is the state of delayed scaling, and `amax` one that an earlier call returned for `x`.
+    `bins` is the state of delayed scaling, and `amax` a grid that both operands use.
     """
     requests: dict[int, tuple[blocks.Block, int]] = {}
     if straight:
@@ -135,7 +135,7 @@ def _cast(
     if ops.COLUMN_MAJOR in forms or not fusible.supports(x, dtype, *wanted):
         extents = [extent for block in wanted for extent in block]
         return ops.cast(x, dtype, power_of_two, extents, forms, bins, amax, need.triton)
-    amaxes = {} if amax is None else {blocks.TENSOR: amax}
+    amaxes = {} if amax is None else {wanted[0]: amax}
     amaxes |= {block: fusible.amax(x, block) for block in wanted if block not in amaxes}
     results = [amaxes.get(blocks.TENSOR, x)]
     for block, form in requests:

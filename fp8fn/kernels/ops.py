@@ -72,8 +72,8 @@ def cast(
 ) -> list[Tensor]:
     """The whole tensor's amax, then data and scales for each of one or two distinct requests.
 
-    A request is a form and a block; `extents` holds the blocks end to end. `amax` is the whole
-    tensor's, if that is known already. The amax returned is 0 unless a request has a single scale.
+    A request is a form and a block; `extents` holds the blocks end to end. If they have the same
+    block, its `amax` may be given. The amax returned is 0 unless a request has a single scale.
     """
     wanted = _requests(x, extents, forms)
     whole = (-1,) * x.ndim
@@ -82,8 +82,8 @@ def cast(
         results = []
         for block in dict.fromkeys(wanted):
             asked = [form for form, b in zip(forms, wanted, strict=True) if b == block]
-            how, known = Cast(dtype, block, power_of_two), amax if block == whole else None
-            datas, scale, found = emulation.cast(x, how, [f != VALUES for f in asked], bins, known)
+            how = Cast(dtype, block, power_of_two)
+            datas, scale, found = emulation.cast(x, how, [f != VALUES for f in asked], bins, amax)
             for form, data in zip(asked, datas, strict=True):
                 if form == COLUMN_MAJOR:
                     data = data.mT.clone(memory_format=torch.contiguous_format).mT
@@ -113,6 +113,17 @@ def _triton_cast(
     by_form = dict(zip(forms, wanted, strict=True))
     pair = (by_form.get(ROW_MAJOR), by_form.get(COLUMN_MAJOR))
     return triton_casts.cast(x, dtype, power_of_two, pair, bins, amax)
+
+
+@_operator(lambda x, block, triton: x.new_empty(blocks.grid(x.shape, block), dtype=torch.float32))
+def amax(x: Tensor, block: list[int], triton: bool) -> Tensor:
+    """The largest magnitude of each block."""
+    if triton and x.numel():
+        from fp8fn.kernels import triton_casts
+
+        if triton_casts.supports(torch.float8_e4m3fn, tuple(block)):
+            return triton_casts.find_amax(x, [tuple(block)], None)[0]
+    return blocks.amax(blocks.tile(x, tuple(block))).contiguous()
 
 
 @_operator(lambda x, scale, dtype, block: x.new_empty(x.shape, dtype=dtype))
@@ -169,6 +180,6 @@ def matmul(
     a = a if scale_a is None else emulation.decode_matrix(a, scale_a, block_a)
     b = b if scale_b is None else emulation.decode_matrix(b, scale_b, block_b)
     # Without bf16 instructions, a CPU multiplies 16-bit floats about 100 times slower than fp32.
-    dtype = torch.float32 if a.is_cpu else a.dtype
+    dtype = torch.promote_types(a.dtype, torch.float32) if a.is_cpu else a.dtype
     out = a.new_empty((a.shape[0], b.shape[0]), dtype=dtype)
     return torch.mm(a.to(dtype), b.to(dtype).mT, out=out).to(out_dtype)  # out= escapes autocast

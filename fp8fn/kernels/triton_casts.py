@@ -159,6 +159,19 @@ def supports(dtype: torch.dtype, *wanted: Block | None) -> bool:
     return dtype in _DTYPES and all(block in _SPANS for block in wanted)
 
 
+def find_amax(x: Tensor, wanted: list[Block], bins: Tensor | None) -> list[Tensor]:
+    """The amax grid of a non-empty matrix for each of one or two blocks, in one read."""
+    x = x if x.stride(1) == 1 else x.contiguous()
+    grids = [x.new_zeros(blocks.grid(x.shape, block), dtype=torch.float32) for block in wanted]
+    _launch(
+        amax_kernel,
+        *(x, *x.shape, x.stride(0), bins),
+        *(_as(grid, torch.int32) for grid in (*grids, None)[:2]),
+        *(_SPANS[block] for block in (*wanted, None)[:2]),
+    )
+    return grids
+
+
 def cast(
     x: Tensor,
     dtype: torch.dtype,
@@ -173,12 +186,13 @@ def cast(
     """
     rows, cols = x.shape
     x = x if x.stride(1) == 1 else x.contiguous()
-    amaxes: dict[Block | None, Tensor] = {}
-    if known_amax is not None:
-        amaxes[blocks.TENSOR] = known_amax.clone()
-    unknown = [b for b in dict.fromkeys(wanted) if b is not None and b not in amaxes]
-    for b in unknown:
-        amaxes[b] = x.new_zeros(blocks.grid(x.shape, b), dtype=torch.float32)
+    bins = None if bins is None else bins.contiguous()
+    distinct = [b for b in dict.fromkeys(wanted) if b is not None]
+    if known_amax is None:
+        grids = find_amax(x, distinct, bins)
+    else:
+        grids = [known_amax.clone(memory_format=torch.contiguous_format)]
+    amaxes: dict[Block | None, Tensor] = dict(zip(distinct, grids, strict=True))
     data = {
         side: x.new_empty_strided(x.shape, strides, dtype=dtype)
         for side, strides in enumerate([(cols, 1), (1, rows)])
@@ -186,16 +200,11 @@ def cast(
     }
     scale = {side: torch.empty_like(amaxes[wanted[side]]) for side in data}
 
-    source = (x, rows, cols, x.stride(0), None if bins is None else bins.contiguous())
-    if unknown:
-        pair = (*unknown, None)[:2]
-        _launch(amax_kernel, *source, *(_as(amaxes.get(b), torch.int32) for b in pair),
-                *(_SPANS[b] for b in pair))  # fmt: skip
     fmt = FORMATS[dtype]
     first = wanted[min(data)]
     _launch(
         cast_kernel,
-        *source,
+        *(x, rows, cols, x.stride(0), bins),
         *(_as(amaxes[b or first], torch.int32) for b in wanted),
         *(_as(data.get(side), torch.uint8) for side in (0, 1)),
         *(_as(scale.get(side), torch.int32) for side in (0, 1)),

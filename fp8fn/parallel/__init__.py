@@ -1,0 +1,38 @@
+"""Training on a mesh of ranks: everything that communicates."""
+
+from fp8fn.parallel._collectives import (
+    all_gather,
+    all_to_all,
+    pmax,
+    pmean,
+    ppermute,
+    psum,
+    psum_scatter,
+)
+from fp8fn.parallel._dtensor import from_dtensor, to_dtensor
+from fp8fn.parallel._gather_fp8 import all_gather_fp8
+from fp8fn.parallel._launch import RankError, launch
+from fp8fn.parallel._mesh import make_mesh
+from fp8fn.parallel._shard import shard, unshard
+from fp8fn.parallel._shard_map import shard_map
+from fp8fn.parallel._specs import P
+
+__all__ = [
+    "P",
+    "RankError",
+    "all_gather",
+    "all_gather_fp8",
+    "all_to_all",
+    "from_dtensor",
+    "launch",
+    "make_mesh",
+    "pmax",
+    "pmean",
+    "ppermute",
+    "psum",
+    "psum_scatter",
+    "shard",
+    "shard_map",
+    "to_dtensor",
+    "unshard",
+]

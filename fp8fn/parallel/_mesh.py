@@ -1,0 +1,124 @@
+"""Meshes of ranks, their axes, and how a dim is cut along one."""
+
+import math
+import os
+import socket
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+# An axis as plain constants, which a compiled graph can hold: the fields of `Axis`.
+AxisConstants = tuple[str, int, int, str]
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One axis of a mesh as this rank sees it. The default is an axis of this rank alone."""
+
+    name: str = ""
+    size: int = 1
+    rank: int = 0
+    group: str = ""
+
+
+ALONE: AxisConstants = ("", 1, 0, "")
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A dim of `size` elements, cut over `axis` as `torch.chunk` would cut it."""
+
+    axis: Axis
+    dim: int
+    size: int
+
+    @property
+    def chunk(self) -> int:
+        """The length of a full piece. Trailing ranks may hold less, or nothing."""
+        return (self.size + self.axis.size - 1) // self.axis.size
+
+    @property
+    def start(self) -> int:
+        return span(self.size, self.axis.size, self.axis.rank)[0]
+
+    @property
+    def length(self) -> int:
+        return span(self.size, self.axis.size, self.axis.rank)[1]
+
+
+def span(size: int, ranks: int, rank: int) -> tuple[int, int]:
+    """The start and the length of a rank's piece of `size` elements."""
+    chunk = (size + ranks - 1) // ranks
+    start = min(rank * chunk, size)
+    return start, min(chunk, size - start)
+
+
+def resized(shape: Any, dim: int, length: int) -> list[int]:
+    """`shape` with `length` at `dim`."""
+    return [length if d == dim else n for d, n in enumerate(shape)]
+
+
+def axes_of(where: str, mesh: Any) -> list[AxisConstants]:
+    """Every axis of `mesh`."""
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(
+            f"{where}: expected a mesh from make_mesh, or an axis of one such as mesh['dp'], "
+            f"not {type(mesh).__name__}."
+        )
+    names = mesh.mesh_dim_names or [str(d) for d in range(mesh.ndim)]
+    return [
+        (name, mesh.size(d), mesh.get_local_rank(d), mesh.get_group(d).group_name)
+        for d, name in enumerate(names)
+    ]
+
+
+def axis_of(where: str, axis: Any) -> AxisConstants:
+    """The only axis of a mesh that must have just one."""
+    axes = axes_of(where, axis)
+    if len(axes) != 1:
+        names = tuple(name for name, *_ in axes)
+        raise ValueError(f"{where}: needs one axis, as in mesh[{names[0]!r}], but got {names}.")
+    return axes[0]
+
+
+def make_mesh(**sizes: int) -> DeviceMesh:
+    """A mesh of all ranks with these axes, as in `make_mesh(dp=2, tp=2)`.
+
+    Ranks that differ along the last axis are neighbours, so put the busiest axis last. This joins
+    the job that `launch` or torchrun started: with NCCL if each local rank has a GPU, and otherwise
+    with gloo. Outside a job, the mesh has one rank.
+    """
+    if not sizes or not all(isinstance(n, int) and n > 0 for n in sizes.values()):
+        raise ValueError(f"make_mesh: needs positive sizes, as in make_mesh(dp=2), not {sizes}.")
+    in_job = "RANK" in os.environ and "WORLD_SIZE" in os.environ
+    ranks = int(os.environ["WORLD_SIZE"]) if in_job else 1
+    ranks = dist.get_world_size() if dist.is_initialized() else ranks
+    if math.prod(sizes.values()) != ranks:
+        raise ValueError(
+            f"make_mesh: {sizes} needs {math.prod(sizes.values())} ranks, but the job has {ranks}. "
+            "Start the ranks with fp8fn.parallel.launch or torchrun."
+        )
+    if not dist.is_initialized() and in_job:
+        join()
+    elif not dist.is_initialized():
+        os.environ.update({k: v for k, v in loopback_settings().items() if k not in os.environ})
+        join(store=dist.HashStore(), rank=0, world_size=1)
+    device = "cuda" if "nccl" in dist.get_backend() else "cpu"
+    return init_device_mesh(device, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
+def join(**options: Any) -> None:
+    """Start the default process group, on this rank's GPU if each local rank has one."""
+    on_gpus = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if on_gpus:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo", **options)
+
+
+def loopback_settings() -> dict[str, str]:
+    """The environment in which gloo and NCCL listen on loopback only."""
+    name = "lo0" if any(name == "lo0" for _, name in socket.if_nameindex()) else "lo"
+    return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": name}
