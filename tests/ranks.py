@@ -16,8 +16,12 @@ from fp8fn.parallel import RankError, launch, make_mesh
 
 TIMEOUT = 600  # against a deadlock
 
-mesh_of = functools.cache(make_mesh)
 _pools = {}
+
+
+@functools.cache
+def mesh_of(**sizes):
+    return make_mesh(**sizes)
 
 
 def on_ranks(world_size, f, *args):
