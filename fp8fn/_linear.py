@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +15,10 @@ from fp8fn._checks import check_same_device, check_source
 from fp8fn._internals import is_tracked, version
 from fp8fn._plan import Plan, make_plan
 from fp8fn._recipe import Recipe, from_constants, quantizes, resolve, to_constants
+from fp8fn._route import LOCAL, NOT_READY, Ready, Route
 from fp8fn._state import LINEAR_TENSORS, ScaleState, bins_of
 from fp8fn.kernels import ops
-from fp8fn.kernels.matmul import Operand, prepare
+from fp8fn.kernels.matmul import Operand
 from fp8fn.kernels.targets import target_of
 
 Bins = tuple[Tensor | None, Tensor | None, Tensor | None]
@@ -35,7 +36,7 @@ def linear(
     """`F.linear` in FP8: x [..., K] and weight [N, K] give [..., N], for any sizes.
 
     The result has the dtype of `x`, or autocast's. `weight` may have another, as fp32 master
-    weights do. The bias is added in high precision. A delayed recipe needs `state`, from
+    weights do. The bias is added to that result. A delayed recipe needs `state`, from
     `init_linear_state`; the gradient with respect to it is what `update_state` takes.
 
     Backward: each gradient that is asked for is one FP8 matmul, with operands cast for that
@@ -78,16 +79,19 @@ def shared_linear(
 
     `scope` is any tensor that lives for one forward pass. The casts are noted on it.
     """
-    _check(x, weight, bias, recipe)
+    check_layer(x, weight, bias, recipe)
     if quantizes(recipe):
-        y = _linear(x, weight, *bins, scope, to_constants(recipe))
-        return y if bias is None else y + bias.to(y.dtype)
-    if not _autocast_dtype(x):
+        return add_bias(_linear(x, weight, bins, scope, to_constants(recipe)), bias)
+    if not autocast_dtype(x):
         weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
     return F.linear(x, weight, bias)
 
 
-def _check(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe) -> None:
+def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else y + bias.to(y.dtype)
+
+
+def check_layer(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe) -> None:
     if quantizes(recipe):
         check_source("linear", "x", x)
         check_source("linear", "weight", weight)
@@ -106,10 +110,10 @@ def _check(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe) -> No
     check_same_device("linear", x=x, weight=weight, bias=bias)
 
 
-def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
     device = x.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
-        return torch.get_autocast_dtype(device)
+        return torch.getautocast_dtype(device)
     return None
 
 
@@ -118,6 +122,7 @@ class _Call:
     """What is static about one call."""
 
     plan: Plan
+    route: Route
     out_dtype: torch.dtype
     input_dtype: torch.dtype
     weight_dtype: torch.dtype
@@ -127,29 +132,45 @@ class _Call:
 
 @torch.compiler.allow_in_graph
 def _linear(
+    x: Tensor, weight: Tensor, bins: Bins, scope: Tensor | None, recipe: tuple[Any, ...]
+) -> Tensor:
+    y = routed_linear(x, weight, bins, scope, plan_for(recipe, x), LOCAL)
+    return y.view(*x.shape[:-1], weight.shape[0])
+
+
+def plan_for(recipe: tuple[Any, ...], x: Tensor) -> Plan:
+    """The plan on the device of `x`, for a recipe that is given as constants."""
+    return make_plan(from_constants(recipe), target_of(x.device))
+
+
+def routed_linear(
     x: Tensor,
     weight: Tensor,
-    x_bins: Tensor | None,
-    weight_bins: Tensor | None,
-    grad_bins: Tensor | None,
+    bins: Bins,
     scope: Tensor | None,
-    recipe: tuple[Any, ...],
+    plan: Plan,
+    route: Route,
+    ready: Ready = NOT_READY,
+    casts: Sequence[Tensor | None] = (),
 ) -> Tensor:
-    check_same_device("linear", x=x, state=x_bins)
-    plan = make_plan(from_constants(recipe), target_of(x.device))
-    out_dtype = _autocast_dtype(x) or x.dtype
-    call = _Call(plan, out_dtype, x.dtype, weight.dtype, is_tracked(weight), is_tracked(x))
+    """The layer's result as a matrix. Call it from a function that is marked `allow_in_graph`.
+
+    `ready` is for `route.weight`. With `casts`, as `_Linear` makes them, `x` is not read.
+    """
+    check_same_device("linear", x=x, state=bins[0])
+    out_dtype = autocast_dtype(x) or x.dtype
+    call = _Call(plan, route, out_dtype, x.dtype, weight.dtype, is_tracked(weight), is_tracked(x))
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
     key = (version(x), plan, call.keep_input)
-    last_x, last_key, casts = getattr(scope, "last_input", (None, None, ()))
-    if last_x is None or last_x() is not x or last_key != key:
-        casts = ()
-    y, _, _, *made = _Linear.apply(call, rows, weight, x_bins, weight_bins, grad_bins, *casts)
+    last_x, last_key, last_casts = getattr(scope, "last_input", (None, None, ()))
+    if last_x is not None and last_x() is x and last_key == key:
+        casts = last_casts
+    y, _, _, *made = _Linear.apply(call, rows, weight, *bins, *ready, *casts)
     if scope is not None and made and key[0] is not None:
         # The casts go when `x` does.
         scope.last_input = (weakref.ref(x, lambda _: made.clear()), key, made)  # type: ignore[attr-defined]
-    return y.view(*x.shape[:-1], weight.shape[0])
+    return y
 
 
 class _Linear(PerExample):
@@ -160,32 +181,34 @@ class _Linear(PerExample):
 
     @staticmethod
     def forward(call: _Call, x: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-        x_bins, weight_bins, _, *casts = rest
-        plan, made = call.plan, []
+        (x_bins, weight_bins, _), ready, casts = rest[:3], rest[3:6], rest[6:]
+        plan, route = call.plan, call.route
+        made: tuple[Tensor | None, ...] = ()
         if not casts:
             kept = plan.grad_weight.b if call.keep_input else None
-            straight, transposed, amax = prepare(x, plan.forward.a, kept, x_bins)
-            casts = made = [*(straight or (None, None)), *(transposed or (None, None)), amax]
-        cast_weight, _, weight_amax = prepare(weight, plan.forward.b, None, weight_bins)
+            straight, transposed, amax = route.input(x, plan.forward.a, kept, x_bins)
+            casts = made = (*(straight or (None, None)), *(transposed or (None, None)), amax)
+        cast_weight, weight_amax = route.weight(
+            weight, plan.forward.b, plan.grad_input.b, weight_bins, ready
+        )
         cast_x = Operand(x) if casts[0] is None else Operand(*casts[:2])
-        y = plan.output(cast_x, cast_weight or Operand(weight), call.out_dtype)
+        y = route.output(plan.output(cast_x, cast_weight, call.out_dtype))
         return y, y.new_zeros(()), weight_amax, *made
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        call, x, weight, _, weight_bins, grad_bins, *casts = inputs
+        call, x, weight, _, weight_bins, grad_bins, _, _, _, *casts = inputs
         _, anchor, weight_amax, *made = output
         _, _, x_data, x_scale, x_amax = casts or made
-        if call.keep_input and x_data is None:
+        if x_data is None:
             x_data = x.mT
         ctx.call, ctx.inputs = call, len(inputs)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(t for t in (weight_amax, *made) if t is not None))
+        kept = (x_data, x_scale) if call.keep_input else (None, None)
         # The weight is alive anyway, so it is cast again instead of being kept in FP8 as well.
         weight = weight if call.keep_weight else None
-        ctx.save_for_backward(
-            anchor, x_data, x_scale, x_amax, weight, weight_amax, weight_bins, grad_bins
-        )
+        ctx.save_for_backward(anchor, *kept, x_amax, weight, weight_amax, weight_bins, grad_bins)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *_: Any) -> Any:
@@ -201,13 +224,14 @@ class _LinearGradients(Final):
     def forward(static: Any, anchor: Tensor, grad: Tensor, *saved: Any) -> tuple[Any, ...]:
         x_data, x_scale, x_amax, weight, weight_amax, weight_bins, grad_bins = saved
         call, (need_x, need_weight, observe_x, observe_weight, observe_grad) = static
-        plan, weight_t = call.plan, None
+        plan, route, weight_t, input_t = call.plan, call.route, None, None
         if need_x:
-            _, weight_t, _ = prepare(weight, None, plan.grad_input.b, weight_bins, weight_amax)
-            weight_t = weight_t or Operand(weight.mT)
-        input_t = Operand(x_data, x_scale) if need_weight else None
+            weight_t = route.weight_t(weight, plan.grad_input.b, weight_bins, weight_amax, grad)
+        if need_weight:
+            input_t = route.input_t(Operand(x_data, x_scale), plan.grad_weight.b, grad)
+        dtypes = (call.input_dtype, call.weight_dtype)
         grad_x, grad_weight, seen_grad = plan.gradients(
-            grad, weight_t, input_t, (call.input_dtype, call.weight_dtype), grad_bins, observe_grad
+            grad, weight_t, input_t, dtypes, grad_bins, observe_grad, route
         )
         seen_x = ops.observe(x_amax, plan.recipe.input_dtype) if observe_x else None
         seen_weight = ops.observe(weight_amax, plan.recipe.weight_dtype) if observe_weight else None

@@ -1,5 +1,6 @@
 """The product of two quantized matrices."""
 
+import functools
 import math
 from typing import Any
 
@@ -147,6 +148,6 @@ class _ScaledMatmulGradients(Final):
     def forward(static: Any, anchor: Tensor, grad: Tensor, bins: Any, *operands: Tensor) -> Any:
         plan, dtypes, (need_x, need_weight, observe) = static
         x, weight = Operand(*operands[:2]), Operand(*operands[2:])
-        weight_t = transpose(weight, plan.forward.b, plan.grad_input.b) if need_x else None
+        weight_t = functools.partial(transpose, weight, plan.forward.b, plan.grad_input.b)
         input_t = transpose(x, plan.forward.a, plan.grad_weight.b) if need_weight else None
-        return plan.gradients(grad, weight_t, input_t, dtypes, bins, observe)
+        return plan.gradients(grad, weight_t if need_x else None, input_t, dtypes, bins, observe)

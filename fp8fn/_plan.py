@@ -1,12 +1,14 @@
 """A recipe on one target: the kernels of its three matmuls, and the backward that they share."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from fp8fn._recipe import MATMULS, Blocks, Recipe, resolve
+from fp8fn._route import LOCAL, Route
 from fp8fn.kernels import matmul, ops
 from fp8fn.kernels.blocks import TENSOR
 from fp8fn.kernels.formats import Cast
@@ -32,31 +34,33 @@ class Plan:
     def gradients(
         self,
         grad: Tensor,
-        weight_t: Operand | None,
+        weight_t: Callable[[], Operand] | None,
         input_t: Operand | None,
         dtypes: tuple[torch.dtype, torch.dtype],
         bins: Tensor | None,
         observe: bool,
+        route: Route = LOCAL,
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         """The gradients of X and W in `dtypes`, and if asked the observation of `grad`.
 
         X's gradient is computed only if `weight_t` is given, and W's only if `input_t` is.
         """
-        straight, transposed, amax = matmul.prepare(
-            grad, weight_t and self.grad_input.a, input_t and self.grad_weight.a, bins
+        straight, transposed, amax = route.grad(
+            grad, self.grad_input if weight_t else None, self.grad_weight if input_t else None, bins
         )
         grad_input = grad_weight = observed = None
-        if weight_t:
-            matmul.warn_if_emulated(self.target, self.grad_input)
-            grad_input = self.grad_input(straight or Operand(grad), weight_t, dtypes[0])
+        # In this order, W can arrive during the first matmul and its gradient leave in the second.
         if input_t:
             matmul.warn_if_emulated(self.target, self.grad_weight)
-            grad_weight = self.grad_weight(transposed or Operand(grad.mT), input_t, dtypes[1])
+            grad_weight = route.grad_weight(self.grad_weight(transposed, input_t, dtypes[1]))
+        if weight_t:
+            matmul.warn_if_emulated(self.target, self.grad_input)
+            grad_input = self.grad_input(straight, weight_t(), dtypes[0])
         if observe:
             if amax is None:  # no matmul needed `grad`
                 amax = torch.cat([grad.flatten(), grad.new_zeros(1)]).abs().amax().float()
             observed = ops.observe(amax, self.recipe.grad_dtype)
-        return grad_input, grad_weight, observed
+        return grad_input, grad_weight() if grad_weight else None, observed
 
 
 @functools.cache

@@ -28,19 +28,23 @@ def on_ranks(world_size, f, *args):
     """Each rank's result of `f(*args)`. An exception on any rank fails the test."""
     if world_size not in _pools:
         _pools[world_size] = _start(world_size)
-    pipes, results = _pools[world_size], {}
+    pipes, results, failures = _pools[world_size], {}, []
     try:
         for pipe in pipes:
             pipe.send_bytes(cloudpickle.dumps((f, args)))
         while len(results) < world_size:
-            ready = wait([pipe for pipe in pipes if pipe not in results], TIMEOUT)
-            assert ready, "the ranks hang"
+            ready = wait(
+                [pipe for pipe in pipes if pipe not in results], 5 if failures else TIMEOUT
+            )
+            if not ready:
+                break
             failure, results[ready[0]] = pickle.loads(ready[0].recv_bytes())
-            if failure:
-                pytest.fail(f"rank {pipes.index(ready[0])}: {failure}", pytrace=False)
-    except BaseException:
-        stop(world_size)  # the others may be waiting in a collective
-        raise
+            failures += [f"rank {pipes.index(ready[0])}: {failure}"] if failure else []
+    finally:
+        if len(results) < world_size:
+            stop(world_size)  # the others may be waiting in a collective
+    if failures or len(results) < world_size:
+        pytest.fail(failures[0] if failures else "the ranks hang", pytrace=False)
     return [results[pipe] for pipe in pipes]
 
 

@@ -13,24 +13,33 @@ from fp8fn.parallel._dtensor import from_dtensor, to_dtensor
 from fp8fn.parallel._gather_fp8 import all_gather_fp8
 from fp8fn.parallel._launch import RankError, launch
 from fp8fn.parallel._mesh import make_mesh
+from fp8fn.parallel._mesh_linear import column_linear, row_linear
+from fp8fn.parallel._parallelize import Parallelized, parallelize
+from fp8fn.parallel._reductions import cross_entropy, global_norm
 from fp8fn.parallel._shard import shard, unshard
 from fp8fn.parallel._shard_map import shard_map
 from fp8fn.parallel._specs import P
 
 __all__ = [
     "P",
+    "Parallelized",
     "RankError",
     "all_gather",
     "all_gather_fp8",
     "all_to_all",
+    "column_linear",
+    "cross_entropy",
     "from_dtensor",
+    "global_norm",
     "launch",
     "make_mesh",
+    "parallelize",
     "pmax",
     "pmean",
     "ppermute",
     "psum",
     "psum_scatter",
+    "row_linear",
     "shard",
     "shard_map",
     "to_dtensor",

@@ -34,7 +34,7 @@ def _checked(
     if any(x.is_meta for x in tensors):
         return tensors
     lines = [
-        f"{path} {x.dtype} {['*' if cut else int(n) for n, cut in zip(x.shape, layout, strict=True)]}"
+        f"{path} {x.dtype} {['*' if c else int(n) for n, c in zip(x.shape, layout, strict=True)]}"
         for path, x, layout in zip(paths, tensors, layouts, strict=True)
     ]
     everywhere = [Axis(*axis) for axis in axes]

@@ -12,7 +12,7 @@ from fp8fn.parallel._specs import P, match
 
 
 def to_dtensor(tree: Any, specs: Any, mesh: DeviceMesh) -> Any:
-    """`tree` with each piece wrapped as a DTensor that shares its memory. All ranks must call it."""
+    """`tree` with each piece as a DTensor that shares its memory. All ranks must call it."""
     from torch.distributed.tensor import DTensor, Replicate, Shard  # slow to import
 
     axes = axes_of("to_dtensor", mesh)

@@ -71,7 +71,7 @@ class _GatherFp8(PerExample):
         observed = None
         if bins is not None and parcel.amax is not None:
             observed = ops.observe(parcel.amax, need.cast.dtype)
-        return Carry(cut).run(x), *parcel.gather(), observed
+        return Carry(cut).run(x), *parcel.start_gather()(), observed
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:

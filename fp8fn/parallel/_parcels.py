@@ -6,14 +6,16 @@ Otherwise the ranks first agree on every block's largest magnitude, and send dat
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fp8fn._autograd import after
 from fp8fn.kernels import blocks, ops, scales
+from fp8fn.kernels.blocks import Block
 from fp8fn.kernels.formats import FORMATS, Cast
 from fp8fn.kernels.matmul import Need, Operand, prepare
 from fp8fn.parallel import _wire
@@ -61,10 +63,12 @@ class Parcel:
         """For every block of the whole tensor, the largest magnitude within this piece."""
         assert self.need is not None
         (x, _, first), dim = self._aligned(), self.cut.dim
-        if _is_column_major(x):
-            mine = ops.amax(x.mT, list(self.how.transposed.block), self.need.triton).mT
+        matrix, block = _as_matrix(x, self.how.block)
+        if _is_column_major(matrix):
+            mine = ops.amax(matrix.mT, list(block[::-1]), self.need.triton).mT
         else:
-            mine = ops.amax(x, list(self.how.block), self.need.triton)
+            mine = ops.amax(matrix, list(block), self.need.triton)
+        mine = mine.reshape(blocks.grid(x.shape, self.how.block))
         return _pad(mine, dim, first, self._grid[dim] - first - mine.shape[dim])
 
     def agreed(self) -> "Parcel":
@@ -84,15 +88,21 @@ class Parcel:
         if self.need is None:
             return Operand(self.piece)
         (x, lead, first), dim, amax = self._aligned(), self.cut.dim, self.amax
+        grid, (matrix, block) = blocks.grid(x.shape, self.how.block), _as_matrix(x, self.how.block)
         if amax is not None:
-            amax = amax.narrow(dim, first, blocks.grid(x.shape, self.how.block)[dim])
-        need = dataclasses.replace(self.need, stored=self.need.stored or self.cut.axis.size > 1)
-        if _is_column_major(x):
-            result = prepare(x.mT, None, need, self.bins, None if amax is None else amax.mT)[1]
+            amax = amax.narrow(dim, first, grid[dim]).reshape(blocks.grid(matrix.shape, block))
+        need = dataclasses.replace(
+            self.need,
+            cast=dataclasses.replace(self.how, block=block),
+            stored=self.need.stored or self.cut.axis.size > 1,
+        )
+        if _is_column_major(matrix):
+            result = prepare(matrix.mT, None, need, self.bins, None if amax is None else amax.mT)[1]
         else:
-            result = prepare(x, need, None, self.bins, amax)[0]
+            result = prepare(matrix, need, None, self.bins, amax)[0]
         assert result is not None
-        return Operand(result.data.narrow(dim, lead, self.cut.length), result.scale)
+        data = result.data.reshape(x.shape).narrow(dim, lead, self.cut.length)
+        return Operand(data, None if result.scale is None else result.scale.reshape(grid))
 
     def _sections(self) -> list[tuple[torch.dtype, list[int], int]]:
         """For each tensor that is sent: its dtype, a full piece's shape, and the whole length."""
@@ -133,11 +143,16 @@ class Parcel:
             return Operand(parts[0], scale)
         return Operand(parts[0], _powers(parts[1]) if self.how.power_of_two else parts[1])
 
-    def gather(self) -> Operand:
-        """The whole operand, in one go."""
-        if self.cut.axis.size == 1:
-            return self.cast()
-        return self.unpack(_wire.stack(torch.cat(self.pack()), self.cut.axis))
+    def start_gather(self, earlier: Tensor | None = None) -> Callable[[], Operand]:
+        """A function that waits for the whole operand. A graph sends nothing before `earlier`."""
+        axis = self.cut.axis
+        if axis.size == 1:
+            return self.cast
+        packed = torch.cat(self.pack())
+        if earlier is not None and _wire.is_traced(packed):
+            packed = after(packed, earlier)
+        pending = _wire.start_stack(packed, axis)
+        return lambda: self.unpack(_wire.wait(pending, axis))
 
 
 def agree(amaxes: Sequence[Tensor], axis: Axis, coarse: Cast | None = None) -> list[Tensor]:
@@ -168,6 +183,13 @@ def _exponents(scale: Tensor) -> Tensor:
 
 def _powers(exponents: Tensor) -> Tensor:
     return torch.where(exponents == 0xFF, torch.nan, (exponents.int() << 23).view(torch.float32))
+
+
+def _as_matrix(x: Tensor, block: Block) -> tuple[Tensor, Block]:
+    """`x` with its leading dims flattened if the blocks allow it, for the kernels that are fast."""
+    if x.ndim > 2 and (set(block) == {-1} or set(block[:-1]) == {1}):
+        return x.flatten(0, -2), block[-2:]
+    return x, block
 
 
 def _is_column_major(x: Tensor) -> bool:

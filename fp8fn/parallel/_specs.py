@@ -112,7 +112,7 @@ def match(
 
 
 def _ends_path(node: Any) -> bool:
-    return isinstance(node, Quantized) or (isinstance(node, (dict, list, tuple)) and not node)
+    return isinstance(node, Quantized) or (isinstance(node, (dict, list, tuple)) and len(node) == 0)
 
 
 def _prefixes(keys: Any) -> list[str]:

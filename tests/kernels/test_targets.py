@@ -25,7 +25,7 @@ def expected_gemms(recipe, sm):
         "delayed": [TENSOR] * 3,
         "rowwise": [ROW] * 3,
         "rowwise_with_gw_hp": [ROW] * 2,
-        "blockwise": {89: [], 90: [BY_TILES, BY_TILES, BY_RUNS]}.get(sm, [MX] * 3),
+        "blockwise": {89: [], 90: [BY_TILES, BY_RUNS, BY_TILES]}.get(sm, [MX] * 3),
         "mxfp8": [MX] * 3 if sm >= 100 else [],
     }[recipe]
     return [(*kind, i == 0 and kind in (TENSOR, ROW)) for i, kind in enumerate(kinds)]

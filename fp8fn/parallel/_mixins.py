@@ -1,0 +1,170 @@
+"""What the modules of a skeleton do on a mesh. `parallelize` sets the attributes named fp8_*."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from fp8fn._linear import NO_BINS, Bins, add_bias
+from fp8fn.parallel import _prefetch
+from fp8fn.parallel._collectives import gather_over, sum_over
+from fp8fn.parallel._mesh import span
+from fp8fn.parallel._mesh_linear import gather_input, mesh_linear
+from fp8fn.parallel._prefetch import Stored
+from fp8fn.parallel._reductions import local_index
+
+PIECE = "fp8_piece_{}"  # the name under which a module holds its piece of a parameter
+AMAX_SLOTS = ("fp8_amax", "fp8_amax_t")
+SEQUENCE_SLOT = "fp8_sequence"  # an empty tensor that is as long as the whole sequence
+
+
+@functools.cache
+def gathering(name: str) -> type:
+    """A mixin under which reading the parameter `name` gathers it, so no code sees a piece."""
+
+    def whole(self: Any) -> Tensor:
+        return gather_over(getattr(self, PIECE.format(name)), *self.fp8_cuts[name])
+
+    return type("Gathering", (), {name: property(whole)})
+
+
+class MeshLinear:
+    """A linear layer whose weight is cut. It gathers for itself whatever was not given to it."""
+
+    def forward(self: Any, input: Tensor) -> Tensor:
+        weight, _, amax, recipe, place = self.stored()
+        bias, casts = self.bias, ()
+        if bias is not None and self.fp8_rows is not None:
+            bias = bias.narrow(0, *self.fp8_rows)
+        if self.fp8_gathered is not None:
+            stand_in, *casts = self.fp8_gathered
+            if casts and input is not stand_in:
+                raise ValueError(
+                    "apply: a module in the style 'gather' must hand its input unchanged to its "
+                    "column layers. Leave that style out, and each layer gathers for itself."
+                )
+        elif self.fp8_sequence is not None:
+            size = self.fp8_sequence.shape[0]
+            input, *casts = gather_input(input, self.bins()[0], [weight], recipe, place[3], size)  # type: ignore[assignment]
+        ready = (self.fp8_bytes, amax, self.fp8_amax_t)
+        y = mesh_linear(
+            input,
+            weight,
+            self.bins(),
+            self.fp8_scope,
+            recipe,
+            place,
+            ready,
+            casts,
+            self.fp8_scatter,
+        )
+        return add_bias(y, bias)
+
+    def bins(self: Any) -> Bins:
+        if self.fp8_recipe.delayed:
+            return self.fp8_input, self.fp8_weight, self.fp8_grad_output
+        return NO_BINS
+
+    def stored(self: Any) -> Stored:
+        return self.describe(self.fp8_piece_weight, self.bins()[1], self.fp8_amax)
+
+    def describe(self: Any, piece: Tensor, bins: Tensor | None, amax: Tensor | None) -> Stored:
+        piece = piece.mT if self.fp8_transposed else piece
+        piece = piece if self.fp8_rows is None else piece.narrow(0, *self.fp8_rows)
+        return piece, bins, amax, self.fp8_constants, self.fp8_place
+
+
+class Block:
+    """Waits for one gather of its layers' weights, and starts the next block's before it runs."""
+
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.prefetch()
+        self.receive()
+        for following in self.fp8_following:
+            following.prefetch()
+        try:
+            return super().forward(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            self.release()
+
+    def prefetch(self: Any) -> None:
+        if self.fp8_pending is None:
+            weights = [layer.stored() for layer in self.fp8_layers]
+            self.fp8_pending = _prefetch.start_gather(weights, self.fp8_dp)
+
+    def receive(self: Any) -> None:
+        pending, self.fp8_pending = self.fp8_pending, None
+        weights = [layer.stored() for layer in self.fp8_layers]
+        parts = _prefetch.finish_gather(pending, weights, self.fp8_dp)
+        for layer, part in zip(self.fp8_layers, parts, strict=True):
+            layer.fp8_bytes = part
+
+    def release(self: Any) -> None:
+        for layer in self.fp8_layers:
+            layer.fp8_bytes = None
+
+
+class Root:
+    """Collects the gather of a block that was then not called."""
+
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().forward(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            for block in self.fp8_blocks:
+                if block.fp8_pending is not None:
+                    block.receive()
+                    block.release()
+
+
+class Vocabulary:
+    """An embedding that holds some of the rows. Its result is summed, and so replicated."""
+
+    def forward(self: Any, input: Tensor) -> Tensor:
+        index, mine = local_index(input, *self.fp8_rows)
+        rows = super().forward(index)  # type: ignore[misc]
+        return sum_over(rows.where(mine.unsqueeze(-1), 0), [self.fp8_tp])
+
+
+class Split:
+    """Keeps this rank's tokens of its first tensor argument, which is replicated."""
+
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _, ranks, rank, _ = self.fp8_tp
+        args, kwargs = _with_first(
+            args, kwargs, lambda x: x.narrow(-2, *span(x.shape[-2], ranks, rank))
+        )
+        return super().forward(*args, **kwargs)  # type: ignore[misc]
+
+
+class GatherInput:
+    """Gathers its first tensor argument once for all the column layers inside it."""
+
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        columns = self.fp8_columns
+
+        def gather(x: Tensor) -> Any:
+            weights = [layer.fp8_piece_weight for layer in columns]
+            bins = columns[0].bins()[0] if self.fp8_delayed else None
+            size = self.fp8_sequence.shape[0]
+            gathered = gather_input(x, bins, weights, self.fp8_constants, self.fp8_tp, size)
+            for layer in columns:
+                layer.fp8_gathered = gathered
+            return gathered[0]
+
+        try:
+            args, kwargs = _with_first(args, kwargs, gather)
+            return super().forward(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            for layer in columns:
+                layer.fp8_gathered = None
+
+
+def _with_first(args: Any, kwargs: Any, change: Callable[[Tensor], Tensor]) -> tuple[Any, Any]:
+    """The arguments, with the first tensor among them changed."""
+    if args and isinstance(args[0], Tensor):
+        return (change(args[0]), *args[1:]), kwargs
+    names = [name for name, value in kwargs.items() if isinstance(value, Tensor)]
+    name = "hidden_states" if "hidden_states" in names else names[0]
+    return args, {**kwargs, name: change(kwargs[name])}

@@ -1,0 +1,220 @@
+"""`transform` on a mesh."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from fp8fn import _skeleton
+from fp8fn._internals import is_tracked
+from fp8fn._recipe import Recipe, quantizes, resolve
+from fp8fn._selection import Globs
+from fp8fn._state import Device
+from fp8fn._summary import summarize
+from fp8fn._transform import State, Tensors, Transformed, choose, join_name
+from fp8fn.parallel import _mixins, _plans, _prefetch
+from fp8fn.parallel._arrangement import Arrangement, spec_of
+from fp8fn.parallel._mesh import ALONE, axes_of
+from fp8fn.parallel._reductions import IGNORED, mean_cross_entropy
+from fp8fn.parallel._shard import region, shard
+from fp8fn.parallel._shard_map import mapped_axes
+from fp8fn.parallel._specs import P, match
+
+AXES = ("replica", "dp", "tp")
+
+
+def parallelize(
+    module: nn.Module,
+    mesh: DeviceMesh,
+    recipe: str | Recipe = "rowwise",
+    *,
+    skip: Globs = (),
+    remat: Globs = (),
+    training: bool | None = None,
+    plan: Mapping[str, str] | None = None,
+) -> "Parallelized":
+    """`transform`, with parameters and work cut over `mesh`. Every rank passes the same module.
+
+    The names of the mesh's axes say what they do:
+
+    - "dp" cuts the batch and every parameter matrix. Weights are gathered in FP8 at their use and
+      again for backward, and their gradients are reduce-scattered.
+    - "replica" cuts the batch alone.
+    - "tp" cuts the layers' features as `plan` says. Llama, Mistral, Qwen2 and Qwen3 need none.
+
+    `plan` gives globs on module names one of these styles:
+
+    - "column", "row": a linear layer as `column_linear` or `row_linear`.
+    - "vocabulary": an embedding that is cut by rows.
+    - "split": from this module's first argument on, each rank has only its piece of the tokens.
+      Column layers then gather them, and row layers scatter them.
+    - "gather": a module that only hands its first argument to column layers, and may read its
+      shape. It is gathered once for all of them.
+
+    Call `apply` in the body of `shard_map`, with `specs` for the parameters, `P()` for the state
+    and `batch_spec` for the batch.
+    """
+    return Parallelized(module, mesh, resolve(recipe), *choose(module, skip, remat), training, plan)
+
+
+class Parallelized(Transformed):
+    """What `parallelize` returns. Its parameters are this rank's pieces.
+
+    If the last linear layer is a column layer, the logits are cut by vocabulary, and
+    `cross_entropy` takes them so. The `loss` of a transformers language model is that of the
+    whole batch.
+
+    Attributes:
+        mesh: the mesh.
+        specs: each parameter's spec, by name. Gradients and AdamW's moments have the same.
+        batch_spec: the spec of a tensor whose first dim is the batch.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        mesh: DeviceMesh,
+        recipe: Recipe,
+        reasons: dict[str, str | None],
+        recomputed: list[str],
+        training: bool | None,
+        plan: Mapping[str, str] | None,
+    ) -> None:
+        axes = {axis[0]: axis for axis in axes_of("parallelize", mesh)}
+        if not set(axes) <= set(AXES):
+            raise ValueError(
+                f"parallelize: the mesh has axes {tuple(axes)}, but they can be {AXES}."
+            )
+        if plan is not None and "tp" not in axes:
+            raise ValueError(
+                f"parallelize: a plan needs the axis 'tp', but the mesh has {tuple(axes)}."
+            )
+        dp, tp = axes.get("dp", ALONE), axes.get("tp", ALONE)
+        assignment = _plans.assign(module, plan, tp[1], tp[2])
+        super().__init__(module, recipe, reasons, [], training)
+
+        self.mesh = mesh
+        self.specs = _specs(module, self._slots, assignment, dp[1] > 1)
+        batch_axes = tuple(name for name in axes if name in ("replica", "dp"))
+        self.batch_spec = P(batch_axes[0] if len(batch_axes) == 1 else batch_axes or None)
+        self._busy_axes = tuple(name for name, axis in axes.items() if axis[1] > 1)
+        self._token_axes = [axis for name, axis in axes.items() if name != "tp" and axis[1] > 1]
+        head = list(reasons)[-1]
+        self._vocabulary: tuple[Any, int | None] = (ALONE, None)
+        if assignment.styles.get(head) == "column":
+            self._vocabulary = (tp, _plans.features(module.get_submodule(head))[0])
+        for name, param in self._params.items():
+            (leaf,), _ = match("parallelize", name, param, self.specs[name], list(axes.values()))
+            self._shapes[name] = tuple(length for _, length in region(param.shape, leaf.layout))
+
+        self._arrangement = Arrangement(self._skeleton, assignment, dp, tp)
+        self._arrangement.cut_parameters(module, recomputed)
+        self._recompute(recomputed)
+        self._arrangement.link_blocks(recomputed)
+        renamed = self._arrangement.renamed
+        self._slots = {renamed.get(slot, slot): name for slot, name in self._slots.items()}
+        _skeleton.disable_cache(self._skeleton)
+        if is_causal_lm(module):
+            self._skeleton.loss_function = self._causal_loss  # type: ignore[assignment]
+        sizes = ", ".join(f"{name}={axis[1]}" for name, axis in axes.items())
+        self._summary = f"{summarize(module, recipe, reasons, recomputed)}\n  on the mesh {sizes}"
+
+    def init(self, *, history: int = 1024, margin: int = 0) -> tuple[Tensors, State]:
+        """This rank's pieces of the module's parameters, and an empty scale state."""
+        params = shard(self._params, self.specs, self.mesh)
+        return params, self.init_state(history=history, margin=margin)
+
+    def init_state(self, *, history: int = 1024, margin: int = 0, device: Device = None) -> State:
+        """An empty scale state, which is replicated. By default it is where `init` puts pieces."""
+        if device is None and not next(iter(self._params.values())).is_meta:
+            device = self.mesh.device_type
+        return super().init_state(history=history, margin=margin, device=device)
+
+    def cross_entropy(
+        self, logits: Tensor, labels: Tensor, *, ignore_index: int = IGNORED
+    ) -> Tensor:
+        """The mean over the labels of the whole batch, from the logits that `apply` gave.
+
+        `labels` is laid out like the tokens that `apply` took, and is not shifted here.
+        """
+        return mean_cross_entropy(logits, labels, self._token_axes, *self._vocabulary, ignore_index)
+
+    def _causal_loss(
+        self, logits: Tensor, labels: Tensor, ignore_index: int = IGNORED, **options: Any
+    ) -> Tensor:
+        if options.get("num_items_in_batch") is not None:
+            raise ValueError(
+                "apply: the labels of all ranks are counted, so pass no num_items_in_batch."
+            )
+        shifted = options.get("shift_labels")
+        if shifted is None:
+            shifted = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+        return self.cross_entropy(logits, shifted, ignore_index=ignore_index)
+
+    def _call(self, tensors: Tensors, args: Any, kwargs: Any) -> Any:
+        if any(name not in mapped_axes() for name in self._busy_axes):
+            _refuse_gradients(list(tensors.values()))
+        if slots := self._arrangement.sequence_slots:
+            tensors.update(dict.fromkeys(slots, _sequence(args, kwargs)))
+        linears = self._arrangement.linears
+        names = [name for name, layer in linears.items() if quantizes(layer.fp8_recipe)]
+        if names:
+            weights = [
+                linears[name].describe(
+                    tensors[join_name(name, _mixins.PIECE.format("weight"))],
+                    tensors.get(join_name(name, _skeleton.BINS_SLOTS[1])),
+                    None,
+                )
+                for name in names
+            ]
+            slots = [join_name(name, slot) for name in names for slot in _mixins.AMAX_SLOTS]
+            amaxes = zip(slots, _prefetch.find_amaxes(weights), strict=True)
+            tensors.update({slot: amax for slot, amax in amaxes if amax is not None})
+        return super()._call(tensors, args, kwargs)
+
+
+def _specs(
+    module: nn.Module, slots: dict[str, str], assignment: _plans.Assignment, dp: bool
+) -> dict[str, P]:
+    specs: dict[str, P] = {}
+    for prefix, owner in module.named_modules():
+        for key, _ in owner.named_parameters(recurse=False, remove_duplicate=False):
+            slot, spec = join_name(prefix, key), spec_of(prefix, owner, key, assignment, dp)
+            if specs.setdefault(slots[slot], spec) != spec:
+                raise ValueError(
+                    f"parallelize: {slot!r} is tied to {slots[slot]!r}, but the plan cuts one as "
+                    f"{spec} and the other as {specs[slots[slot]]}. A tied embedding and head are "
+                    "'vocabulary' and 'column'."
+                )
+    return specs
+
+
+def _sequence(args: Any, kwargs: Any) -> Tensor:
+    """An empty tensor that is as long as the first input: ids [..., length] or vectors."""
+    keep = kwargs.get("logits_to_keep", 0)
+    if not isinstance(keep, int) or keep:
+        raise ValueError("apply: logits_to_keep cannot work while the tokens are cut over ranks.")
+    inputs = (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds"), *kwargs.values())
+    x = next(x for x in inputs if isinstance(x, Tensor))
+    return x.new_empty((x.shape[-2 if x.is_floating_point() else -1], 0), dtype=torch.uint8)
+
+
+@torch.compiler.allow_in_graph
+def _refuse_gradients(tensors: list[Tensor]) -> Tensor:
+    if any(map(is_tracked, tensors)):
+        raise ValueError(
+            "apply: on a mesh, gradients are right only through shard_map. Differentiate "
+            "shard_map(loss_fn, mesh, (model.specs, P(), model.batch_spec), P())."
+        )
+    return tensors[0].detach()
+
+
+def is_causal_lm(module: nn.Module) -> bool:
+    """Whether this is a transformers model whose labels are its own tokens."""
+    names = (cls.__name__ for cls in type(module).__mro__)
+    return hasattr(module, "config") and any(
+        n.endswith(("ForCausalLM", "LMHeadModel")) for n in names
+    )

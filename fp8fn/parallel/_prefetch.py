@@ -1,0 +1,82 @@
+"""Communication for many weights at once: their amaxes, and the gather of a block's."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8fn._autograd import PerExample
+from fp8fn._internals import torch_pytree
+from fp8fn._linear import plan_for
+from fp8fn.parallel import _wire
+from fp8fn.parallel._mesh import Axis, AxisConstants
+from fp8fn.parallel._mesh_linear import Place, route_at
+from fp8fn.parallel._mesh_route import Weight, weight_amaxes
+from fp8fn.parallel._parcels import Parcel
+
+# A weight's piece, its bins, its amax if ranks share it, its recipe as constants, and its place.
+Stored = tuple[Tensor, Tensor | None, Tensor | None, tuple[Any, ...], Place]
+
+
+@torch.compiler.allow_in_graph
+def find_amaxes(weights: Sequence[Stored]) -> tuple[Tensor | None, ...]:
+    """For each weight in turn, the shared amaxes of its casts for forward and for backward."""
+
+    def run(weights: Sequence[Stored]) -> Any:
+        described: list[Weight] = []
+        for piece, bins, _, recipe, place in weights:
+            plan = plan_for(recipe, piece)
+            described.append((route_at(place), piece, plan.forward.b, plan.grad_input.b, bins))
+        return [amax for pair in weight_amaxes(described) for amax in pair]
+
+    return _without_gradient(run, weights)
+
+
+@torch.compiler.allow_in_graph
+def start_gather(weights: Sequence[Stored], axis: AxisConstants) -> Tensor:
+    """Start one gather of all these weights. The result is for `finish_gather`."""
+
+    def run(weights: Sequence[Stored]) -> Any:
+        packed = [part for parcel in _parcels(weights) for part in parcel.pack()]
+        return [_wire.start_stack(torch.cat(packed), Axis(*axis))]
+
+    return _without_gradient(run, weights)[0]
+
+
+@torch.compiler.allow_in_graph
+def finish_gather(
+    pending: Tensor, weights: Sequence[Stored], axis: AxisConstants
+) -> tuple[Tensor, ...]:
+    """For each weight, its bytes from every rank."""
+    (rows,) = _without_gradient(lambda x: [_wire.wait(x, Axis(*axis))], pending)
+    return rows.split([parcel.nbytes for parcel in _parcels(weights)], dim=1)
+
+
+def _parcels(weights: Sequence[Stored]) -> list[Parcel]:
+    return [
+        Parcel(piece, route_at(place).stored, plan_for(recipe, piece).forward.b, bins, amax)
+        for piece, bins, amax, recipe, place in weights
+    ]
+
+
+def _without_gradient(f: Callable[[Any], Sequence[Tensor | None]], tree: Any) -> Any:
+    """`f(tree)` on plain tensors, whatever function transforms are active."""
+    leaves, structure = torch_pytree.tree_flatten(tree)
+
+    def run(*tensors: Tensor) -> tuple[Tensor | None, ...]:
+        remaining = iter(tensors)
+        filled = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        return tuple(f(torch_pytree.tree_unflatten(filled, structure)))
+
+    return _Plain.apply(run, *(leaf.detach() for leaf in leaves if isinstance(leaf, Tensor)))
+
+
+class _Plain(PerExample):
+    @staticmethod
+    def forward(f: Callable[..., Any], *tensors: Tensor) -> Any:
+        return f(*tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
