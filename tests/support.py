@@ -5,6 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp8fn
+from benchmarks.recording import peak_bytes as peak_bytes
 from tests.oracle import RECIPES
 
 ALL_RECIPES = list(RECIPES)
@@ -63,20 +64,6 @@ class Watch(TorchDispatchMode):
 
     def arguments(self, name):
         return [args for called, args in self.calls if called == name]
-
-
-def peak_bytes(f):
-    """The most that the CPU allocator held at once during `f()`. It sees inside compiled code."""
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
-    ) as profile:
-        f()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    held = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        held += event.nbytes()
-        peak = max(peak, held)
-    return peak
 
 
 def inputs_for(tokens):

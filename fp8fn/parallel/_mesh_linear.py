@@ -150,9 +150,11 @@ class _GatherInput(PerExample):
         need, later = plan.forward.a, plan.grad_weight.b
         assert need is not None
         whole, amax = gather_tokens(x, cut, need, bins)
-        kept: Gathered = (x.detach() if keep else None, None)
-        if keep and later and can_recast(need, later):
-            kept = tuple(None if t is None else t.detach() for t in transpose(whole, need, later))
+        kept: Gathered = (x.detach(), None)
+        if later and can_recast(need, later):
+            # Never None, even if unused: `remat` runs one traced graph with gradients and without.
+            pair = transpose(whole, need, later) if keep else whole
+            kept = tuple(t.detach() for t in pair if t is not None)
         return Carry(cut, fill=torch.nan).run(x), *whole, *kept, amax
 
     @staticmethod

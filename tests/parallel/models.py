@@ -7,19 +7,24 @@ import fp8fn
 from fp8fn.parallel import P, shard, shard_map, unshard
 
 VOCABULARY = 50
+DEFAULTS = {
+    "hidden_size": 36,
+    "intermediate_size": 22,
+    "head_dim": 4,
+    "tie_word_embeddings": True,
+    "initializer_range": 0.2,
+    "use_cache": False,
+}
 
 
 def language_model(family="llama", heads=(6, 6), layers=2, **options):
     config = transformers.AutoConfig.for_model(
         family,
         vocab_size=VOCABULARY,
-        hidden_size=16,
-        intermediate_size=22,
         num_hidden_layers=layers,
         num_attention_heads=heads[0],
         num_key_value_heads=heads[1],
-        head_dim=4,
-        **{"tie_word_embeddings": True, "initializer_range": 0.2, "use_cache": False} | options,
+        **DEFAULTS | options,
     )
     return transformers.AutoModelForCausalLM.from_config(config)
 

@@ -21,7 +21,7 @@ from tests.parallel.models import (
     own_loss_and_grads,
 )
 from tests.ranks import every_rank
-from tests.support import ALL_RECIPES, assert_same, error
+from tests.support import ALL_RECIPES, assert_same
 
 BLOCKS = ["model.layers.*"]
 
@@ -152,9 +152,9 @@ def test_fewer_key_value_heads_than_ranks_are_replicated(mesh, heads):
     module, data = language_model("qwen2", heads), batch(length=3)  # and one rank has no token
     results = loss_and_grads(parallelize(module, mesh, "none"), *data)
     assert_same(results, own_loss_and_grads(module, *data), 2e-5)
-    assert (
-        0 < error(flat(loss_and_grads(parallelize(module, mesh), *data)[1]), flat(results[1])) < 0.3
-    )
+    loss, _ = loss_and_grads(parallelize(module, mesh, "rowwise"), *data)
+    single = fp8fn.transform(module, "rowwise")
+    assert_same(loss, single.apply(*single.init(), data[0], labels=data[1]).loss, 1e-4)
 
 
 @every_rank({"dp": 3})
