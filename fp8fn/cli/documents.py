@@ -35,7 +35,13 @@ def read_documents(path: Path) -> list[str]:
     lines = {n: line for n, text in numbered if (line := text.lstrip("\ufeff")).strip()}
     if not lines:
         raise UserError(f"{path} holds no text.")
-    if path.suffix.lower() in _JSON_SUFFIXES or _is_object(next(iter(lines.values()))):
+    first, is_json = next(iter(lines.values())), path.suffix.lower() in _JSON_SUFFIXES
+    if is_json and first.lstrip().startswith("[") and _is_a(list, "\n".join(lines.values())):
+        raise UserError(
+            f'{path} is one JSON array. Save it as JSON Lines, with one {{"text": ...}} object on '
+            "each line."
+        )
+    if is_json or _is_a(dict, first):
         texts = (_text_field(line, f"{path}, line {n}") for n, line in lines.items())
         return [text for text in texts if text]
     return ["\n".join(lines.values())]
@@ -61,16 +67,27 @@ def _decode(raw: bytes, path: Path) -> str:
     return text
 
 
-def _is_object(line: str) -> bool:
+def _parse(text: str) -> object:
+    return json.loads(text, parse_int=_integer)
+
+
+def _integer(digits: str) -> float:
+    """Python refuses to read an integer of thousands of digits."""
+    return int(digits) if len(digits) < 100 else float(digits)
+
+
+def _is_a(kind: type, text: str) -> bool:
     try:
-        return isinstance(json.loads(line), dict)
-    except json.JSONDecodeError:
+        return isinstance(_parse(text), kind)
+    except (json.JSONDecodeError, RecursionError):
         return False
 
 
 def _text_field(line: str, where: str) -> str:
     try:
-        record = json.loads(line)
+        record = _parse(line)
+    except RecursionError:
+        raise UserError(f"{where}: the JSON is nested too deeply.") from None
     except json.JSONDecodeError as error:
         raise UserError(
             f"{where}: {error.msg} at column {error.colno}. Each line must be one JSON object."

@@ -43,13 +43,22 @@ def test_file_reads_the_same_however_it_was_saved(form, name, tmp_path):
         ("a.jsonl", b'{"body": "a"}', 'line 1: there is no "text" field, only ."body".'),
         ("a.jsonl", b'{"text": null}', "must be a string, not null"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "surrogate"),
-        ("a.json", b'[{"text": "a"}]', "expected an object"),
+        ("a.json", b'[{"text": "a"}]', "is one JSON array"),
+        ("a.json", b'[\n  {"text": "a"}\n]', "is one JSON array"),
+        ("a.jsonl", b'["a"]\n["b"]', "line 1: expected an object"),
+        pytest.param("a.jsonl", b"1" * 5000, "line 1: expected an object", id="long number"),
     ],
 )
 def test_unreadable_file_is_named_with_the_line(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=f"{name}.*{message}"):
         read_documents(tmp_path / name)
+
+
+@pytest.mark.parametrize("character", "1[")
+def test_text_may_begin_with_a_line_that_is_too_much_for_the_json_parser(character, tmp_path):
+    (tmp_path / "a.txt").write_text(character * 5000 + "\nmore")
+    assert read_documents(tmp_path / "a.txt") == [character * 5000 + "\nmore"]
 
 
 def test_each_pass_covers_the_training_data_once_and_never_the_held_out_end():
