@@ -17,7 +17,7 @@ def value_and_grad(
     """A function that returns `(value, grads)`, or `((value, aux), grads)` with `has_aux`.
 
     `f` returns a scalar, or with `has_aux` a scalar and any pytree. `grads` has the structure of
-    the argument at `argnums`, or is a tuple if `argnums` is one.
+    the argument at `argnums`, or is a tuple if `argnums` is one. None stays None.
 
     It has the peak memory of `.backward()`, where `torch.func.grad` keeps a graph of the backward
     pass too. So the gradients cannot be differentiated again; trying raises. Pass tensors that do
@@ -30,10 +30,16 @@ def value_and_grad(
     def wrapped(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         positions = _positions(argnums, len(args))
         aux_parts: list[Any] = []
+        primals, shape = torch_pytree.tree_flatten(tuple(args[position] for position in positions))
 
-        def scalar(*differentiated: Any) -> tuple[Tensor, list[Tensor]]:
+        def rebuild(tensors: Sequence[Tensor]) -> Any:
+            remaining = iter(tensors)
+            leaves = [None if primal is None else next(remaining) for primal in primals]
+            return torch_pytree.tree_unflatten(leaves, shape)
+
+        def scalar(tensors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
             merged = list(args)
-            for position, arg in zip(positions, differentiated, strict=True):
+            for position, arg in zip(positions, rebuild(tensors), strict=True):
                 merged[position] = arg
             value, aux = _split(f(*merged, **kwargs), has_aux)
             # torch.func lets only tensors out, so the other leaves go around it.
@@ -41,11 +47,10 @@ def value_and_grad(
             aux_parts.extend((leaves, structure))
             return value, [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
-        primals = [args[position] for position in positions]
-        value, pullback, tensors = torch.func.vjp(scalar, *primals, has_aux=True)  # type: ignore[misc]
-        grads = pullback(torch.ones_like(value), retain_graph=False, create_graph=False)
-        leaves, structure = torch_pytree.tree_flatten(grads)
-        grads = torch_pytree.tree_unflatten(seal(leaves, [value]), structure)
+        given = [primal for primal in primals if primal is not None]
+        value, pullback, tensors = torch.func.vjp(scalar, given, has_aux=True)  # type: ignore[misc]
+        (grads,) = pullback(torch.ones_like(value), retain_graph=False, create_graph=False)
+        grads = rebuild(seal(grads, [value]))
         grads = grads[0] if isinstance(argnums, int) else grads
         if not has_aux:
             return value, grads

@@ -124,6 +124,12 @@ def _is_state(node: Any) -> bool:
 def _check_pair(old: Any, new: Any) -> None:
     if not _is_state(old):
         raise TypeError(f"update_state: state must hold scale states, not {type(old).__name__}.")
+    if new.bins is None:
+        raise ValueError(
+            "update_state: an observation is None. With .backward(), call requires_grad_() on the "
+            "bins of every state before the forward pass, and pass zeros for a layer that did "
+            "not run."
+        )
     if not isinstance(new.bins, Tensor) or new.bins.shape != old.bins.shape:
         found = list(new.bins.shape) if isinstance(new.bins, Tensor) else new.bins
         raise ValueError(

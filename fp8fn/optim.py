@@ -1,7 +1,7 @@
 """A pure AdamW, and the operations on trees of gradients that a training step needs."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -15,6 +15,8 @@ __all__ = ["Optimizer", "accumulate", "adamw", "clip_by_global_norm", "global_no
 
 Tree = TypeVar("Tree")
 Batch = TypeVar("Batch")
+
+_STATE_KEYS = ("step", "mean", "square")
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,11 @@ def adamw(
         }
 
     def update(params: Any, grads: Any, opt_state: Any) -> tuple[Any, dict[str, Any]]:
+        if not isinstance(opt_state, Mapping) or any(key not in opt_state for key in _STATE_KEYS):
+            raise TypeError(
+                'adamw: opt_state must be a dict of "step", "mean" and "square", from init. '
+                "The call is update(params, grads, opt_state)."
+            )
         moments = {f"opt_state['{name}']": opt_state[name] for name in ("mean", "square")}
         rows, rebuild = align("adamw", {"params": params, "grads": grads, **moments})
         rate = lr(opt_state["step"]) if callable(lr) else lr

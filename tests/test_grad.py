@@ -63,3 +63,12 @@ def test_differentiating_the_gradient_raises_but_the_value_is_fine():
 def test_misuse_is_named(f, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         value_and_grad(f, **options)(torch.ones(2))
+
+
+def test_none_in_a_differentiated_tree_stays_none():
+    def f(params):
+        assert params["bias"] is None
+        return params["w"].sum()
+
+    grads = value_and_grad(f)({"bias": None, "w": torch.zeros(2)})[1]
+    assert_same(grads, {"bias": None, "w": torch.ones(2)})

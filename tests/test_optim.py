@@ -106,3 +106,9 @@ def test_misuse_is_named():
         optim.adamw(-1.0)
     with pytest.raises(ValueError, match="one weight for each"):
         optim.accumulate(torch.sin, torch.ones(2), weights=[1])
+
+
+def test_update_with_swapped_arguments_shows_the_call():
+    optimizer, params = optim.adamw(), tree()
+    with pytest.raises(TypeError, match=r"update\(params, grads, opt_state\)"):
+        optimizer.update(params, optimizer.init(params), params)

@@ -116,3 +116,9 @@ def test_misuse_is_named():
         init_scale_state(history=0)
     with pytest.raises(ValueError, match="margin must be"):
         init_scale_state(margin=-1)
+
+
+def test_bins_that_backward_did_not_reach_are_told_to_require_grad():
+    state = init_linear_state()
+    with pytest.raises(ValueError, match=r"requires_grad_\(\) on the bins"):
+        update_state(state, optree.tree_map(lambda bins: bins.grad, state))
