@@ -1,12 +1,11 @@
 """The autograd behind `remat`.
 
 `torch.utils.checkpoint` rests on saved-tensor hooks, which `torch.func.grad` refuses. Here the
-function runs on detached arguments, so that it saves nothing. A Function then ties its results to
-the real arguments, and its backward runs it again under `vjp`.
+function's results are detached, which frees what it saved. A Function then ties them to the
+arguments, and its backward runs the function again under `vjp`.
 """
 
 import itertools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +13,8 @@ import torch
 from torch import Tensor
 
 from fp8fn._autograd import after, seal
+from fp8fn._closures import Surroundings
+from fp8fn._first_run import Graph, call_with, entrances
 from fp8fn._internals import is_tracked, torch_pytree, version
 from fp8fn._replay import Replay
 
@@ -21,10 +22,12 @@ from fp8fn._replay import Replay
 class _Region:
     """A call as a function from its tensor arguments to its floating-point results."""
 
-    def __init__(self, f: Callable[..., Any], args: Any, kwargs: Any, compiled: bool) -> None:
+    def __init__(
+        self, f: Callable[..., Any], args: Any, kwargs: Any, around: Surroundings | None
+    ) -> None:
         leaves, self.structure = torch_pytree.tree_flatten((args, kwargs))
-        self.f, self.compiled = f, compiled
-        self.replay = Replay(leaves, compiled=compiled)
+        self.f, self.compiled = f, around is None
+        self.replay = Replay(leaves, around)
         self.constants = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)}
 
     def call(self, tensors: Sequence[Tensor]) -> Any:
@@ -53,8 +56,9 @@ class _Region:
                 results = [result for result in _tensors(self.call(merged)) if _is_float(result)]
             return [r for r, c in zip(results, cotangents, strict=True) if c is not None]
 
-        with torch.no_grad():
+        with torch.enable_grad():  # or a fused LSTM leaves out what its backward needs
             pullback = torch.func.vjp(used_results, *itertools.compress(tensors, wanted))[1]
+        with torch.no_grad():
             return pullback(given, retain_graph=False, create_graph=False)
 
 
@@ -66,34 +70,53 @@ def _is_float(leaf: Any) -> bool:
     return isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
 
 
-def run_region(f: Callable[..., Any], args: Any, kwargs: Any, *, compiled: bool) -> Any:
-    """`f(*args, **kwargs)`, recomputed in backward. With `compiled`, `f` is a traced graph."""
+def run_region(f: Callable[..., Any], args: Any, kwargs: Any, around: Surroundings) -> Any:
+    """`f(*args, **kwargs)`, recomputed in backward in the same surroundings."""
     tensors = _tensors((args, kwargs))
-    if not any(map(is_tracked, tensors)) and compiled:
-        return f(*args, **kwargs)
-    region = _Region(f, args, kwargs, compiled)
+    region = _Region(f, args, kwargs, around)
     versions = [version(t) for t in tensors]
-    before = [t.clone() for t in tensors] if compiled else tensors
+    inputs = entrances(tensors)
+    leaves, structure = torch_pytree.tree_flatten(call_with(f, (args, kwargs), inputs))
+    _check_unchanged(tensors, versions)
+    graph = Graph(inputs, list(filter(_is_float, leaves)))
+    del inputs
+    if graph.closed and any(graph.used):
+        # An unused argument gets no gradient, rather than zeros.
+        tensors = [t if used else t.detach() for t, used in zip(tensors, graph.used, strict=True)]
+        leaves = _tie(region, leaves, tensors)
+    graph.warn_if_kept()
+    return torch_pytree.tree_unflatten(leaves, structure)
+
+
+def run_graph(graph: Callable[..., Any], *args: Any) -> Any:
+    """`run_region` for a traced graph, whose only ways in and out are its arguments and results."""
+    tensors = _tensors(args)
+    tracked = list(filter(is_tracked, tensors))
+    if not tracked:
+        return graph(*args)
+    region = _Region(graph, args, {}, None)
+    versions = [version(t) for t in tracked]
+    before = [t.clone() for t in tensors]
     with region.replay.first_run():
         leaves, structure = torch_pytree.tree_flatten(region.call([t.detach() for t in tensors]))
-    changed = [version(t) != v for t, v in zip(tensors, versions, strict=True)]
-    if any(c and (is_tracked(t) or not compiled) for t, c in zip(tensors, changed, strict=True)):
+    _check_unchanged(tracked, versions)
+    assert not any(map(is_tracked, _tensors(leaves))), "the graph holds a differentiated tensor"
+    return torch_pytree.tree_unflatten(_tie(region, leaves, before), structure)
+
+
+def _check_unchanged(tensors: Sequence[Tensor], versions: list[int | None]) -> None:
+    if [version(t) for t in tensors] != versions:
         raise ValueError(
             "remat: the function changed an argument in place, so it cannot be run again. "
             "Clone the argument inside it, or use an operation that is not in place."
         )
-    results = [leaf for leaf in leaves if _is_float(leaf)]
-    if any(map(is_tracked, results)):
-        warnings.warn(
-            "remat: the function closes over a tensor that is differentiated, so the activations "
-            "that lead to it are kept. Pass that tensor as an argument.",
-            stacklevel=4,
-        )
-    if not results or not any(map(is_tracked, tensors)):
-        return torch_pytree.tree_unflatten(leaves, structure)
-    tied = iter(_Recompute.apply(region, len(results), *results, *before))
-    leaves = [next(tied) if _is_float(leaf) else leaf for leaf in leaves]
-    return torch_pytree.tree_unflatten(leaves, structure)
+
+
+def _tie(region: _Region, leaves: list[Any], tensors: Sequence[Tensor]) -> list[Any]:
+    """The leaves of a result, whose gradients now reach `tensors` by recomputation alone."""
+    results = [leaf.detach() for leaf in leaves if _is_float(leaf)]
+    tied = iter(_Recompute.apply(region, len(results), *results, *tensors) if results else ())
+    return [next(tied) if _is_float(leaf) else leaf for leaf in leaves]
 
 
 class _Recompute(torch.autograd.Function):
@@ -113,16 +136,11 @@ class _Recompute(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
-        saved, needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
-        closed_over, wanted = needs[: ctx.count], needs[ctx.count :]
+        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[2 + ctx.count :]
         given = [cotangent for cotangent in cotangents if cotangent is not None]
         grads: Sequence[Tensor] = ()
         if given and any(wanted):
             grads = ctx.region.gradients([t.detach() for t in saved], wanted, cotangents)
         remaining = iter(seal(grads, [*saved, *given]))
-        return (
-            None,
-            None,
-            *(c if needed else None for c, needed in zip(cotangents, closed_over, strict=True)),
-            *(next(remaining, None) if needed else None for needed in wanted),
-        )
+        grads_in = (next(remaining, None) if needed else None for needed in wanted)
+        return None, None, *(None,) * ctx.count, *grads_in

@@ -9,8 +9,9 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fp8fn._closures import Surroundings
 from fp8fn._internals import call_as_graph, is_tracked
-from fp8fn._recompute import run_region
+from fp8fn._recompute import run_graph, run_region
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -19,12 +20,13 @@ R = TypeVar("R")
 def remat(f: Callable[P, R]) -> Callable[P, R]:
     """`f`, keeping only its arguments for backward and recomputing the rest there.
 
-    Arguments and results are pytrees. Random numbers, such as dropout's, and autocast are the same
-    in both runs; a `torch.Generator` of your own must be an argument. `f` must not change its
-    arguments. It may be a module, whose parameters and buffers then count as arguments.
+    Arguments and results are pytrees. Random numbers, such as dropout's, autocast and the variables
+    that `f` closes over are the same in both runs. `f` must not change a tensor argument. It may
+    be a module, a method of one or a closure over one, whose parameters and buffers then count as
+    arguments.
 
-    Pass in every tensor that is differentiated. One that `f` closes over still gets its gradient,
-    but eager code then has to keep the activations that lead to it, and warns.
+    Pass in and return every other tensor that is differentiated. One that `f` closes over, or
+    stores somewhere, still gets its gradient, but eager code then has to keep activations.
 
     >>> torch.func.grad(remat(lambda x: x.sin().square()))(torch.tensor(1.0))
     tensor(0.9093)
@@ -50,36 +52,39 @@ def remat_call(f: Callable[..., R], args: Any, kwargs: Any, module: nn.Module | 
         return call_as_graph(
             _remat_graph, lambda: f(*args, **kwargs), lambda: remat_call(f, args, kwargs, module)
         )
-    if module is None:
-        return run_region(f, args, kwargs, compiled=False)
-    return _remat_module(_Holder(module, f), args, kwargs)
+    around = Surroundings(f if module is None else module, args, kwargs)
+    if not around.modules:
+        return run_region(f, args, kwargs, around)
+    return _remat_module(_Holder(around.modules, f), args, kwargs, around)
 
 
 def _remat_graph(graph: Callable[..., Any]) -> Callable[..., Any]:
     if not isinstance(graph, torch.fx.GraphModule):
         return lambda: graph(False)
-    return lambda *args: run_region(graph, args, {}, compiled=True)
+    return lambda *args: run_graph(graph, *args)
 
 
-def _remat_module(holder: nn.Module, args: Any, kwargs: Any) -> Any:
-    """Make the module's tensors arguments: by backward, `functional_call` has taken them away."""
+def _remat_module(holder: nn.Module, args: Any, kwargs: Any, around: Surroundings) -> Any:
+    """Make the modules' tensors arguments: by backward, `functional_call` has taken them away."""
     params, buffers = slots(holder)
-    params |= {name: buffers.pop(name) for name in list(buffers) if is_tracked(buffers[name])}
+    names = list(buffers)
+    params |= {name: buffers.pop(name) for name in names if is_tracked(buffers[name])}
     # Only the first run may update the buffers, and every run must start from the same ones.
     before = {name: buffer.clone() for name, buffer in buffers.items()}
     first = [buffers]
 
     def run(params: dict[str, Tensor], /, *args: Any, **kwargs: Any) -> Any:
-        buffers = first.pop() if first else {name: b.clone() for name, b in before.items()}
-        tensors = params | buffers
+        updated = names if first else []
+        given = params | (first.pop() if first else {n: b.clone() for n, b in before.items()})
+        tensors = dict(given)
         result = torch.func.functional_call(holder, tensors, args, kwargs, tie_weights=False)
-        with torch.no_grad():
-            for name, buffer in buffers.items():
-                if tensors[name] is not buffer:  # rebound, which functional_call has undone
-                    buffer.copy_(tensors[name])
+        for name in updated:
+            if tensors[name] is not given[name]:  # rebound, which functional_call has undone
+                owner, _, attribute = name.rpartition(".")
+                setattr(holder.get_submodule(owner), attribute, tensors[name])
         return result
 
-    return run_region(run, (params, *args), kwargs, compiled=False)
+    return run_region(run, (params, *args), kwargs, around)
 
 
 def slots(module: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -93,11 +98,11 @@ def slots(module: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
 
 
 class _Holder(nn.Module):
-    """Lets `functional_call` fill `module` and call something other than its `forward`."""
+    """Lets `functional_call` fill `modules` and call something other than their `forward`."""
 
-    def __init__(self, module: nn.Module, f: Callable[..., Any]) -> None:
+    def __init__(self, modules: list[nn.Module], f: Callable[..., Any]) -> None:
         super().__init__()
-        self.module = module
+        self.held = nn.ModuleList(modules)
         self.f = functools.partial(f)  # not a submodule, even if it is a module
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Running a function a second time as it ran the first: the same random numbers and autocast."""
+"""Running a function a second time as it ran the first: random numbers, autocast, variables."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8fn._closures import Surroundings
 from fp8fn._internals import TorchDispatchMode, parameters, torch_pytree
 
 # The mesh axes of the `shard_map` bodies that are running, which a later run is inside of too.
@@ -23,25 +24,24 @@ def is_later_run() -> bool:
 class Replay:
     """Notes the conditions of a first run when it is made, to restore them for later runs.
 
-    Eager code goes back to the generators' states. A compiled graph has no such states, so there
-    the first run's random tensors are kept and handed out again.
+    Eager code goes back to the generators' states. A compiled graph has no such states and no
+    surroundings, so there the first run's random tensors are kept and handed out again.
     """
 
-    def __init__(self, arguments: Iterable[Any], *, compiled: bool) -> None:
-        arguments = list(arguments)
+    def __init__(self, arguments: Iterable[Any], around: Surroundings | None) -> None:
         devices = {x.device for x in arguments if isinstance(x, Tensor)}
         accelerators = [device for device in devices if device.type not in ("cpu", "meta")]
         self._autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in {"cpu", *(device.type for device in accelerators)}
         ]
-        self._generators = [x for x in arguments if isinstance(x, torch.Generator)]
-        self._generators.append(torch.default_generator)
+        self._around = around
+        self._generators = [torch.default_generator, *(around.generators if around else ())]
         self._generators += [
             torch.get_device_module(device).default_generators[device.index]
             for device in accelerators
         ]
-        self._states = None if compiled else [g.get_state() for g in self._generators]
+        self._states = [g.get_state() for g in self._generators] if around else None
         self._enclosing = list(ENCLOSING)
         self.draws: list[tuple[Any, Any]] = []
 
@@ -57,6 +57,8 @@ class Replay:
             ENCLOSING[:] = self._enclosing
             for kind, dtype, enabled in self._autocast:
                 stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
+            if self._around is not None:
+                stack.enter_context(self._around.restored())
             if self._states is not None:
                 for generator, state in zip(self._generators, self._states, strict=True):
                     stack.callback(generator.set_state, generator.get_state())

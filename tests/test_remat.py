@@ -166,3 +166,67 @@ def test_what_cannot_be_recomputed_raises():
         grad(lambda x: remat(lambda x: x.mul_(2).sum())(x + 1))(torch.ones(2))
     with pytest.raises(NotImplementedError, match="no second derivatives"):
         grad(grad(remat(torch.sin)))(torch.tensor(1.0))
+
+
+class Inner(nn.Module):
+    def __init__(self, run):
+        super().__init__()
+        self.layer, self.unused, self.run = nn.Linear(4, 4), nn.Linear(4, 4), run
+
+    def block(self, x):
+        return self.layer(x).tanh()
+
+    def forward(self, x, wrap):
+        return self.run(self, x, wrap).sum()
+
+
+@pytest.mark.filterwarnings("error:remat")
+@pytest.mark.parametrize("argnums", [1, (0, 1)])
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda self, x, wrap: wrap(self.block)(x),
+        lambda self, x, wrap: wrap(lambda x: self.block(x))(x),
+        lambda self, x, wrap: wrap(Inner.block)(self, x),
+    ],
+    ids=["method", "closure", "argument"],
+)
+def test_module_that_is_reached_indirectly_keeps_the_weights_of_functional_call(run, argnums):
+    module, x = Inner(run), torch.randn(2, 4)
+    params = {name: 3 * param.detach() for name, param in module.named_parameters()}
+    f = grad(lambda p, *args: torch.func.functional_call(module, p, args), argnums)
+    assert_same(f(params, x, remat), f(params, x, lambda f: f))
+
+
+def test_unused_parameter_gets_no_gradient():
+    module = Inner(None)
+    remat(module.block)(torch.ones(4)).sum().backward()
+    assert module.layer.weight.grad is not None
+    assert module.unused.weight.grad is None
+
+
+def test_loop_variable_has_its_value_from_the_first_run():
+    def f(x):
+        for k in (1, 2, 3):
+            x = remat(lambda x: x * k)(x)  # noqa: B023
+        return x
+
+    assert grad(f)(torch.tensor(1.0)) == 6
+    x = torch.tensor(1.0, requires_grad=True)
+    script = {"remat": remat, "x": x}
+    exec("for k in (1, 2, 3): x = remat(lambda x: x * k)(x)\nx.backward()", script)
+    assert (x.grad, script["k"]) == (6, 3)
+
+
+def test_generator_of_a_module_is_replayed():
+    module = Inner(lambda self, x, _: x * torch.rand(4, generator=self.generator))
+    module.generator = torch.Generator()
+    value, gradient = value_and_grad(remat(module))(torch.ones(4), None)
+    assert_same(gradient.sum(), value)
+
+
+@pytest.mark.filterwarnings("error:remat")
+def test_lstm_gets_its_gradients():
+    lstm, x = nn.LSTM(4, 4), torch.randn(3, 4)
+    expected = grad(lambda x: lstm(x)[0].sum())(x)
+    assert_same(grad(lambda x: remat(lstm)(x)[0].sum())(x), expected, 1e-6)
