@@ -105,3 +105,7 @@ def call_as_graph(
         return _disable_side_effect_safety_checks_for_current_subtracer(f) if traced else eager()
 
     return dynamo_bypassing_wrapper(wrap, region)
+
+
+# Where a module keeps its tensors and children. Recurrent layers refresh their list on each call.
+MANAGED_ATTRIBUTES = ("_parameters", "_buffers", "_modules", "_flat_weights", "_flat_weight_refs")

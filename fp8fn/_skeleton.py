@@ -1,12 +1,12 @@
 """A copy of a module without its weights, in which chosen layers call `linear` or `remat`."""
 
-import copy
 import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fp8fn._copying import check_separate, copy_with_closures
 from fp8fn._linear import NO_BINS, shared_linear
 from fp8fn._recipe import Recipe
 from fp8fn._remat import remat_call
@@ -25,7 +25,7 @@ def weightless_copy(module: nn.Module) -> nn.Module:
         memo[id(buffer)] = torch.empty_like(buffer, device="meta")
     for param in module.parameters():
         memo[id(param)] = nn.Parameter(torch.empty_like(param, device="meta"), requires_grad=False)
-    skeleton = copy.deepcopy(module, memo)
+    skeleton = copy_with_closures(module, memo)
     for owner in skeleton.modules():
         # In inference, torch's encoder would run a fused kernel that bypasses its linear layers.
         if isinstance(owner, nn.TransformerEncoderLayer):
@@ -36,6 +36,7 @@ def weightless_copy(module: nn.Module) -> nn.Module:
         if hasattr(type(owner), "kernel_layer_name"):
             vars(owner).pop("forward", None)
         vars(owner).pop("_use_kernels", None)
+    check_separate(skeleton, module)
     return skeleton
 
 
