@@ -93,6 +93,7 @@ class Transformed:
     Attributes:
         recipe: the recipe of the converted layers.
         layers: the names of the converted layers.
+        frozen: the names of the parameters that do not require grad in the module.
         buffers: copies of the module's buffers, by name, which `apply` reads.
     """
 
@@ -106,6 +107,7 @@ class Transformed:
     ) -> None:
         self.recipe = recipe
         self.layers = tuple(name for name, reason in reasons.items() if reason is None)
+        self.frozen = tuple(name for name, p in module.named_parameters() if not p.requires_grad)
         self.buffers = _skeleton.real_buffers(module)
         self._params = {name: param.detach() for name, param in module.named_parameters()}
         self._shapes = {name: tuple(param.shape) for name, param in self._params.items()}
@@ -135,7 +137,8 @@ class Transformed:
     def init(self, *, history: int = 1024, margin: int = 0) -> tuple[Tensors, State]:
         """Copies of the module's parameters under their own names, and an empty scale state.
 
-        Tied parameters appear once, under the first of their names.
+        Tied parameters appear once, under the first of their names. Frozen ones are included: to
+        keep them fixed, leave the names in `frozen` out of what you differentiate.
         """
         params = {name: param.clone() for name, param in self._params.items()}
         return params, self.init_state(history=history, margin=margin)
@@ -158,11 +161,11 @@ class Transformed:
         """
         if torch.compiler.is_compiling() or self._audited:
             return self.apply_with_buffers(params, state, self.buffers, *args, **kwargs)[0]
-        # The first eager call is watched for two things that would otherwise go unnoticed.
+        # The first eager call is watched for things that would otherwise go unnoticed.
         keys = {name: join_name(name, "weight") for name in self.layers if quantizes(self.recipe)}
         slots = {name: self._slots[key] for name, key in keys.items() if key in self._slots}
         self._check_params(params)
-        with Audit({name: params[key] for name, key in slots.items()}) as audit:
+        with Audit({name: params[key] for name, key in slots.items()}, params.values()) as audit:
             result, _ = self.apply_with_buffers(params, state, self.buffers, *args, **kwargs)
         self._audited = True
         if audit.bypassed:
@@ -228,6 +231,11 @@ class Transformed:
         _check_names("state", state, dict.fromkeys(self.layers))
         for name in self.layers:
             bins = linear_bins("apply", f"state['{name}']", self.recipe, state[name])
+            if device.type != "meta" and any(x is not None and x.is_meta for x in bins):
+                raise ValueError(
+                    f"apply: the parameters are on {device}, but state[{name!r}] is on the meta "
+                    f"device. Make the state with model.init_state(device={str(device)!r})."
+                )
             for slot, tensor in zip(_skeleton.BINS_SLOTS, bins, strict=True):
                 tensors[join_name(name, slot)] = tensor  # type: ignore[assignment]
         return tensors

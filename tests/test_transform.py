@@ -6,6 +6,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.func import grad, vmap
+from torch.utils.checkpoint import checkpoint
 
 import fp8fn
 from fp8fn import transform, value_and_grad
@@ -335,3 +336,29 @@ def test_misuse_is_named():
     module.gradient_checkpointing_enable()
     with pytest.raises(ValueError, match="pass remat="):
         transform(module)
+
+
+def test_frozen_parameters_are_named():
+    module = mlp()
+    module[0].requires_grad_(False)
+    assert transform(module).frozen == ("0.weight", "0.bias")
+
+
+def test_state_left_on_meta_points_to_init_state():
+    model = transform(mlp().to("meta"), "delayed")
+    with pytest.raises(ValueError, match=r"init_state\(device='cpu'\)"):
+        model.apply(dict(mlp().named_parameters()), model.init_state(), torch.ones(1, 10))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_module_that_checkpoints_itself_is_pointed_to_remat(reentrant):
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=reentrant)
+
+    model, x = transform(Checkpointed(*mlp())), torch.ones(1, 10, requires_grad=True)
+    params, state = model.init()
+    with pytest.raises(ValueError, match="pass remat="):
+        model.apply(params, state, x)
+    with pytest.raises(ValueError, match="pass remat="):
+        grad(lambda params: model.apply(params, state, x).sum())(params)
