@@ -40,7 +40,7 @@ def language_model(family):
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "gemma2", "gpt2"])
 def test_transformers_model_matches_its_own_autograd(family):
     module = language_model(family)
-    expected = module(TOKENS, labels=TOKENS).loss
+    expected = module(**inputs_for(TOKENS)).loss
     expected.backward()
     expected_grads = {name: param.grad for name, param in module.named_parameters()}
     blocks = ["*.h" if family == "gpt2" else "*.layers"]
