@@ -24,7 +24,7 @@ class Optimizer:
     """`init(params) -> opt_state` and `update(params, grads, opt_state) -> (params, opt_state)`."""
 
     init: Callable[[Any], Any]
-    update: Callable[[Any, Any, Any], tuple[Any, Any]]
+    update: Callable[..., tuple[Any, Any]]
 
 
 def adamw(
@@ -41,6 +41,10 @@ def adamw(
     picks the parameters that are decayed, as in `lambda p: p.ndim > 1`; by default all are.
 
     The state is a dict of "step", "mean" and "square". The moments of 16-bit parameters are fp32.
+
+    `update` has two options. If the scalar tensor `skip` is true, nothing changes. With `donate`,
+    the results take the memory of `params` and `opt_state`, whose old values are lost. That saves a
+    second copy of them, and is the one way in which the library changes an argument.
 
     >>> optimizer, params = adamw(0.1, weight_decay=0), {"w": torch.ones(2)}
     >>> grads = {"w": torch.tensor([1.0, -1.0])}
@@ -62,7 +66,13 @@ def adamw(
             "square": rebuild([torch.zeros_like(p, dtype=_wide(p)) for p in leaves]),
         }
 
-    def update(params: Any, grads: Any, opt_state: Any) -> tuple[Any, dict[str, Any]]:
+    def update(
+        params: Any, grads: Any, opt_state: Any, *, skip: Tensor | None = None, donate: bool = False
+    ) -> tuple[Any, dict[str, Any]]:
+        def replace(old: Tensor, new: Tensor) -> Tensor:
+            new = new if skip is None else torch.where(skip, old.detach(), new)
+            return old.detach().copy_(new) if donate else new
+
         if not isinstance(opt_state, Mapping) or any(key not in opt_state for key in _STATE_KEYS):
             raise TypeError(
                 'adamw: opt_state must be a dict of "step", "mean" and "square", from init. '
@@ -81,14 +91,14 @@ def adamw(
             wide, grad = param.detach().to(mean.dtype), grad.detach().to(mean.dtype)
             if weight_decay and (decay is None or decay(param)):
                 wide = wide * shrink
-            mean = mean.lerp(grad, 1 - beta1)
-            square = (square * beta2).addcmul(grad, grad, value=1 - beta2)
-            wide = wide - step_size * mean / (square.sqrt() / correction + eps)
-            new_params.append(wide.to(param.dtype))
-            means.append(mean)
-            squares.append(square)
+            new_mean = mean.lerp(grad, 1 - beta1)
+            new_square = (square * beta2).addcmul(grad, grad, value=1 - beta2)
+            wide = wide - step_size * new_mean / (new_square.sqrt() / correction + eps)
+            new_params.append(replace(param, wide.to(param.dtype)))
+            means.append(replace(mean, new_mean))
+            squares.append(replace(square, new_square))
         return rebuild(new_params), {
-            "step": step,
+            "step": replace(opt_state["step"], step),
             "mean": rebuild(means),
             "square": rebuild(squares),
         }

@@ -112,3 +112,17 @@ def test_update_with_swapped_arguments_shows_the_call():
     optimizer, params = optim.adamw(), tree()
     with pytest.raises(TypeError, match=r"update\(params, grads, opt_state\)"):
         optimizer.update(params, optimizer.init(params), params)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_donated_update_reuses_memory_and_a_skipped_one_changes_nothing(compiled):
+    optimizer, params, grads = optim.adamw(0.1), {"w": torch.randn(3)}, {"w": torch.randn(3)}
+    update = torch.compile(optimizer.update, backend="aot_eager", disable=not compiled)
+    opt_state, memory = optimizer.init(params), params["w"].data_ptr()
+    expected = optimizer.update(params, grads, opt_state)
+    for skip, gradient in [(False, grads), (True, {"w": torch.full((3,), torch.nan)})]:
+        params, opt_state = update(
+            params, gradient, opt_state, skip=torch.tensor(skip), donate=True
+        )
+        assert_same((params, opt_state), expected, 1e-6)
+        assert params["w"].data_ptr() == memory

@@ -14,7 +14,7 @@ from fp8fn.parallel._gather_fp8 import all_gather_fp8
 from fp8fn.parallel._launch import RankError, launch
 from fp8fn.parallel._mesh import make_mesh
 from fp8fn.parallel._mesh_linear import column_linear, row_linear
-from fp8fn.parallel._parallelize import Parallelized, parallelize
+from fp8fn.parallel._parallelize import Parallelized, check_mesh, parallelize
 from fp8fn.parallel._reductions import cross_entropy, global_norm
 from fp8fn.parallel._shard import shard, unshard
 from fp8fn.parallel._shard_map import shard_map
@@ -27,6 +27,7 @@ __all__ = [
     "all_gather",
     "all_gather_fp8",
     "all_to_all",
+    "check_mesh",
     "column_linear",
     "cross_entropy",
     "from_dtensor",

@@ -60,6 +60,23 @@ def parallelize(
     return Parallelized(module, mesh, resolve(recipe), *choose(module, skip, remat), training, plan)
 
 
+def check_mesh(module: nn.Module, *, plan: Mapping[str, str] | None = None, **sizes: int) -> None:
+    """Raise if `parallelize` would refuse a mesh of these sizes. It needs no ranks or weights."""
+    _assign(module, plan, sizes, 0)
+
+
+def _assign(
+    module: nn.Module, plan: Mapping[str, str] | None, sizes: Mapping[str, int], tp_rank: int
+) -> _plans.Assignment:
+    if any(name not in AXES for name in sizes):
+        raise ValueError(f"parallelize: the mesh has axes {tuple(sizes)}, but they can be {AXES}.")
+    if plan is not None and "tp" not in sizes:
+        raise ValueError(
+            f"parallelize: a plan needs the axis 'tp', but the mesh has {tuple(sizes)}."
+        )
+    return _plans.assign(module, plan, sizes.get("tp", 1), tp_rank)
+
+
 class Parallelized(Transformed):
     """What `parallelize` returns. Its parameters are this rank's pieces.
 
@@ -84,16 +101,8 @@ class Parallelized(Transformed):
         plan: Mapping[str, str] | None,
     ) -> None:
         axes = {axis[0]: axis for axis in axes_of("parallelize", mesh)}
-        if not set(axes) <= set(AXES):
-            raise ValueError(
-                f"parallelize: the mesh has axes {tuple(axes)}, but they can be {AXES}."
-            )
-        if plan is not None and "tp" not in axes:
-            raise ValueError(
-                f"parallelize: a plan needs the axis 'tp', but the mesh has {tuple(axes)}."
-            )
         dp, tp = axes.get("dp", ALONE), axes.get("tp", ALONE)
-        assignment = _plans.assign(module, plan, tp[1], tp[2])
+        assignment = _assign(module, plan, {name: axis[1] for name, axis in axes.items()}, tp[2])
         super().__init__(module, recipe, reasons, [], training)
 
         self.mesh = mesh

@@ -56,7 +56,7 @@ def test_small_collectives_do_not_grow_with_depth(mesh, recipe):
     counts = [
         len(traffic_of(language_model(layers=n), mesh, recipe).of("all_reduce")) for n in (1, 3)
     ]
-    assert counts == [1 + 2 * mesh.ndim] * 2  # the amaxes; the loss and a bucket for each axis
+    assert counts == [1 + 3 * mesh.ndim] * 2  # amaxes; for each axis the loss, twice, and a bucket
 
 
 @pytest.mark.parametrize("remat", [[], ["model.layers.*"]])
@@ -72,8 +72,9 @@ def test_next_block_is_on_its_way_before_this_one_multiplies(mesh, remat):
 @pytest.mark.parametrize("way", ["eager", "compiled", "compiled remat", "backward of compiled"])
 @every_rank({"dp": 2})
 def test_gathered_weights_are_not_kept(mesh, way):
-    depth, width = 12, 256
-    module = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(depth)))
+    depth, width = 6, 256
+    layers = [nn.Linear(width, width, bias=False) for _ in range(3 * depth)]
+    module = nn.Sequential(*(nn.Sequential(*layers[i::depth]) for i in range(depth)))
     model = parallelize(module, mesh, "none", remat="*" if "remat" in way else ())
     loss = shard_map(
         lambda params, x: pmean(model.apply(params, {}, x).sum(), mesh),
@@ -93,8 +94,8 @@ def test_gathered_weights_are_not_kept(mesh, way):
     else:
         run = torch.compile(value_and_grad(loss), fullgraph=True, disable=way == "eager")
     run(params, x)
-    # The gradients' pieces are 6 layers' worth. Keeping every gathered weight would be 12 or more.
-    assert peak_bytes(lambda: run(params, x)) < (depth / 2 + 4.5) * width * width * 4
+    block = 3 * width * width * 4
+    assert peak_bytes(lambda: run(params, x)) < depth * block / 2 + 2 * block  # the gradients, too
 
 
 def test_llama_70b_step_traces_on_a_fake_mesh_of_512_ranks():

@@ -136,8 +136,10 @@ def test_checking_mode_raises_on_every_rank(mesh, wrap):
 @every_rank({"dp": 2})
 def test_differentiated_closure_is_refused(mesh, way):
     def loss(params, closed):
+        outside = closed(params["b"] * 2)
+
         def body(w):
-            y = w * closed(params["b"] * 2)
+            y = w * outside
             if way == "graph break":
                 torch._dynamo.graph_break()
             return par.psum(y.sum(), mesh)
