@@ -103,12 +103,14 @@ def start_send(
 
 
 def _sendable(x: Tensor) -> Tensor:
-    """gloo refuses FP8, so it travels as bytes."""
+    """gloo refuses FP8, so it travels as bytes. Neither gloo nor NCCL has int16."""
+    if x.dtype == torch.int16:
+        return x.int()
     return x.view(torch.uint8) if x.is_floating_point() and x.itemsize == 1 else x
 
 
 def _restore(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x if x.dtype == dtype else x.view(dtype)
+    return x.view(dtype) if x.dtype != dtype and x.dtype == torch.uint8 else x.to(dtype)
 
 
 def is_traced(x: Tensor) -> bool:
