@@ -17,6 +17,7 @@ __all__ = [
     "TorchDispatchMode",
     "call_as_graph",
     "collectives",
+    "fused_attention",
     "is_tracked",
     "levels",
     "parameters",
@@ -105,3 +106,12 @@ def call_as_graph(
         return _disable_side_effect_safety_checks_for_current_subtracer(f) if traced else eager()
 
     return dynamo_bypassing_wrapper(wrap, region)
+
+
+def fused_attention(kernel: str, *, backward: bool = False) -> Any:
+    """The "cpu", "flash" or "efficient" operator behind `scaled_dot_product_attention`.
+
+    Unlike that function, these return the log-sum-exp, and their backward takes one.
+    """
+    name = "flash_attention_for_cpu" if kernel == "cpu" else f"{kernel}_attention"
+    return getattr(torch.ops.aten, f"_scaled_dot_product_{name}{'_backward' * backward}").default

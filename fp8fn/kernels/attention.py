@@ -1,0 +1,167 @@
+"""Attention of one tile of queries to one of keys, with the same results from every kernel.
+
+Tensors are [batch, heads, tokens, head_dim], with a last stride of 1. Keys and values may have
+fewer heads. The kernels differ in what they accept and in the log-sum-exp that they return, and
+nothing outside this file knows how.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8fn._internals import fused_attention
+from fp8fn.kernels.targets import Target
+
+_HEAD_DIM_MULTIPLE = 8  # both GPU kernels load 16 bytes at a time
+_BIAS_ROW_MULTIPLE = 16
+_FLASH_MAX_HEAD_DIM = 192  # beyond it, some GPUs have too little shared memory for the backward
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A way to attend: "cpu", "flash", "efficient", or "plain", which stores its scores.
+
+    It takes tensors of `dtype`, and pads its log-sum-exp to a multiple of `lse_multiple` queries.
+    """
+
+    name: str
+    dtype: torch.dtype
+    lse_multiple: int = 1
+
+
+@dataclass(frozen=True)
+class Scores:
+    """How queries meet keys.
+
+    `visible` is bool [batch or 1, 1, queries, keys]. Instead, a square tile may be `causal`.
+    """
+
+    scale: float
+    visible: Tensor | None = None
+    causal: bool = False
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which results for `dtype` accumulate."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def choose(target: Target, dtype: torch.dtype, head_dim: int, masked: bool) -> Kernel:
+    """The fastest kernel that `target` has for such a tile."""
+    if target.name == "cpu":  # without bf16 instructions, 16-bit floats are 100 times slower
+        return Kernel("cpu", wide(dtype))
+    if dtype == torch.float64 or not target.name.startswith(("sm", "gfx")):
+        return Kernel("plain", wide(dtype))
+    if target.name.startswith("gfx"):
+        return Kernel("efficient", dtype)
+    if int(target.name.removeprefix("sm")) < 80:  # neither flash attention nor bf16
+        return Kernel("efficient", dtype if dtype == torch.float16 else torch.float32, 32)
+    if masked or dtype == torch.float32 or head_dim > _FLASH_MAX_HEAD_DIM:
+        return Kernel("efficient", dtype, 32)
+    return Kernel("flash", dtype)
+
+
+def forward(
+    kernel: Kernel, scores: Scores, q: Tensor, k: Tensor, v: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The output, and the log-sum-exp as [batch, heads, queries, 1], both in fp32 or wider.
+
+    A query that sees no key gets zeros, and a log-sum-exp of -inf.
+    """
+    queries, head_dim = q.shape[2:]
+    q, k, v = _operands(kernel, q, k, v)
+    bias, causal, scale = _bias(kernel, scores, q), scores.causal, scores.scale
+    if kernel.name == "plain":
+        logits = _logits(q, k, bias, scale)
+        out, lse = logits.softmax(-1) @ v, logits.logsumexp(-1)
+    elif kernel.name == "cpu":
+        out, lse = fused_attention("cpu")(q, k, v, 0.0, causal, attn_mask=bias, scale=scale)
+        # With few keys, this kernel takes a row of NaN logits for a hidden one, and returns zeros.
+        of_keys = (k * 0).sum((2, 3)).repeat_interleave(q.shape[1] // k.shape[1], 1)
+        lse = lse + (q * 0).sum(-1) + of_keys.unsqueeze(-1)
+    elif kernel.name == "flash":
+        out, lse, *_ = fused_attention("flash")(q, k, v, 0.0, causal, scale=scale)
+    else:
+        out, lse, *_ = fused_attention("efficient")(q, k, v, bias, True, 0.0, causal, scale=scale)
+    out, lse = out[..., :head_dim].to(wide(out.dtype)), lse[:, :, :queries, None]
+    if scores.visible is None:
+        return out, lse
+    blind = ~scores.visible.any(-1, keepdim=True)  # kernels give such a row 0, inf or NaN
+    return out.masked_fill(blind, 0), lse.masked_fill(blind, -math.inf)
+
+
+def backward(
+    kernel: Kernel, scores: Scores, q: Tensor, k: Tensor, v: Tensor,
+    out: Tensor, lse: Tensor, grad: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """This tile's terms of the gradients of q, k and v.
+
+    `out` and `lse` are the queries' results over all keys, not only this tile's.
+    """
+    (queries, head_dim), kv_heads = q.shape[2:], k.shape[1]
+    q, k, v = _operands(kernel, q, k, v)
+    out, grad = _operand(kernel, out), _operand(kernel, grad)
+    bias, causal, scale = _bias(kernel, scores, q), scores.causal, scores.scale
+    # Weights are exp(logit - lse). Where every logit is -inf, any finite lse makes them zero.
+    lse = lse.masked_fill(lse == -math.inf, 0).squeeze(-1)
+    lse = F.pad(lse, (0, -queries % kernel.lse_multiple), value=math.inf).contiguous()
+    if kernel.name == "plain":
+        weights = (_logits(q, k, bias, scale) - lse.unsqueeze(-1)).exp()
+        dlogits = weights * (grad @ v.mT - (grad * out).sum(-1, keepdim=True)) * scale
+        grads = dlogits @ k, dlogits.mT @ q, weights.mT @ grad
+    elif kernel.name == "cpu":
+        grads = fused_attention("cpu", backward=True)(
+            grad, q, k, v, out, lse, 0.0, causal, attn_mask=bias, scale=scale
+        )
+    elif kernel.name == "flash":
+        seed = q.new_empty(2, dtype=torch.uint64)  # read only for dropout
+        grads = fused_attention("flash", backward=True)(
+            grad, q, k, v, out, lse, None, None, queries, k.shape[2], 0.0, causal, seed, seed,
+            scale=scale,
+        )  # fmt: skip
+    else:
+        seed, wanted = torch.empty((), dtype=torch.int64), [True, True, True, False]
+        grads = fused_attention("efficient", backward=True)(
+            grad, q, k, v, bias, out, lse, seed, seed, 0.0, wanted, causal, scale=scale
+        )
+    dq, dk, dv = (x[..., :head_dim] for x in grads[:3])
+    if dk.shape[1] != kv_heads:
+        dk, dv = (x.unflatten(1, (kv_heads, -1)).sum(2, dtype=wide(x.dtype)) for x in (dk, dv))
+    return dq, dk, dv
+
+
+def _operands(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    group = q.shape[1] // k.shape[1]
+    if group > 1 and kernel.name in ("efficient", "plain"):
+        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+    return _operand(kernel, q), _operand(kernel, k), _operand(kernel, v)
+
+
+def _operand(kernel: Kernel, x: Tensor) -> Tensor:
+    x = x.to(kernel.dtype)
+    if kernel.name in ("cpu", "plain"):
+        return x
+    if missing := -x.shape[-1] % _HEAD_DIM_MULTIPLE:
+        x = F.pad(x, (0, missing))
+    # Tokens before heads in memory. The efficient backward assumes so of `out`, without a check.
+    return x.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def _bias(kernel: Kernel, scores: Scores, q: Tensor) -> Tensor | None:
+    """The mask as a term of the logits."""
+    assert not (scores.causal and kernel.name == "plain"), "its tiles are small, and masked"
+    if scores.visible is None:
+        return None
+    assert kernel.name != "flash"
+    *rows, keys = scores.visible.shape
+    slack = -keys % _BIAS_ROW_MULTIPLE if kernel.name == "efficient" else 0
+    bias = q.new_full((*rows, keys + slack), -math.inf)[..., :keys].masked_fill_(scores.visible, 0)
+    return bias.expand(*q.shape[:3], keys) if kernel.name == "efficient" else bias
+
+
+def _logits(q: Tensor, k: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+    logits = q @ k.mT * scale
+    return logits if bias is None else logits + bias
