@@ -10,7 +10,7 @@ from fp8fn._recipe import Recipe
 from fp8fn._remat import remat
 from fp8fn._state import ScaleState, init_linear_state, init_scale_state, update_state
 from fp8fn._transform import Transformed, transform
-from fp8fn.parallel import all_gather_fp8, shard
+from fp8fn.parallel import all_gather_fp8, ring_attention, shard
 
 __version__ = "0.1.0"
 
@@ -29,6 +29,7 @@ __all__ = [
     "parallel",
     "quantize",
     "remat",
+    "ring_attention",
     "scaled_matmul",
     "shard",
     "transform",

@@ -16,6 +16,8 @@ from fp8fn.parallel._mesh import make_mesh
 from fp8fn.parallel._mesh_linear import column_linear, row_linear
 from fp8fn.parallel._parallelize import Parallelized, parallelize
 from fp8fn.parallel._reductions import cross_entropy, global_norm
+from fp8fn.parallel._ring_attention import ring_attention
+from fp8fn.parallel._sequence import shard_sequence, unshard_sequence
 from fp8fn.parallel._shard import shard, unshard
 from fp8fn.parallel._shard_map import shard_map
 from fp8fn.parallel._specs import P
@@ -39,9 +41,12 @@ __all__ = [
     "ppermute",
     "psum",
     "psum_scatter",
+    "ring_attention",
     "row_linear",
     "shard",
     "shard_map",
+    "shard_sequence",
     "to_dtensor",
     "unshard",
+    "unshard_sequence",
 ]

@@ -1,0 +1,114 @@
+"""The ring: keys and values go round it in forward, and retrace their way in backward.
+
+Forward keeps only the last message that arrived. Backward starts from that one, and each gradient
+follows its keys home. A rank's own keys thus come first in forward and last in backward, so every
+transfer has a hop's arithmetic to hide behind.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8fn._autograd import Final, PerExample
+from fp8fn.kernels import hop
+from fp8fn.kernels.zigzag import Band, Share
+from fp8fn.parallel import _wire
+from fp8fn.parallel._mesh import Axis
+from fp8fn.parallel._ring_message import decode_message, pack
+
+
+@dataclass(frozen=True)
+class Ring:
+    """What is constant in one call. `kv_shape` is that of the keys stacked on the values."""
+
+    axis: Axis
+    length: int
+    band: Band
+    scale: float | None
+    fp8: bool
+    kv_shape: Sequence[int]
+
+    @property
+    def share(self) -> Share:
+        return Share(self.length, self.axis.size, self.axis.rank)
+
+    def start_pass(self, x: Tensor, steps: int) -> Callable[[], Tensor]:
+        """Move every rank's `x` by `steps` ranks. That is 1 or -1, unless a window skips hops."""
+        rank, size = self.axis.rank, self.axis.size
+        return _wire.start_send(x, self.axis, (rank + steps) % size, (rank - steps) % size, x.shape)
+
+    def hops(self, message: Tensor, *, reverse: bool) -> Iterator[tuple[Tensor, int, int]]:
+        """Each message, the rank that it belongs to, and the steps that it is already taking."""
+        distances = self.band.distances(self.share)[:: -1 if reverse else 1]
+        for here, following in zip(distances, [*distances[1:], distances[-1]], strict=True):
+            steps = following - here
+            arrival = self.start_pass(message, steps) if steps else None
+            yield message, (self.axis.rank - here) % self.axis.size, steps
+            if arrival is not None:
+                message = arrival()
+
+    def operands(
+        self, q: Tensor, message: Tensor, documents: Tensor | None, source: int
+    ) -> tuple[Tensor, Tensor, Tensor | None, list[int], list[int], float | None]:
+        """The arguments that both directions of a hop start with."""
+        kv = decode_message(message, list(self.kv_shape), q.dtype) if self.fp8 else message
+        where = [self.length, self.axis.size, self.axis.rank, source]
+        return q, kv, documents, where, [self.band.before, self.band.after], self.scale
+
+
+class RingAttention(PerExample):
+    """Returns the output, and then what backward needs."""
+
+    @staticmethod
+    def forward(
+        ring: Ring, q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None, *bins: Tensor
+    ) -> Any:
+        own = torch.stack([k, v])
+        own, observed = pack(own, bins, ring.share, documents, ring.axis) if ring.fp8 else (own, [])
+        if documents is not None:
+            documents = _wire.stack(documents, ring.axis).detach()
+        hops, out, lse = ring.hops(own, reverse=False), None, None
+        del own  # or it would stay after it has been sent
+        for message, source, _ in hops:
+            out, lse = hop.attend(*ring.operands(q, message, documents, source), out, lse)
+        assert out is not None
+        return out.to(q.dtype), lse, message.detach(), documents, *observed
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+        ctx.ring = inputs[0]
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(t for t in output[1:] if t is not None))
+        ctx.save_for_backward(inputs[1], *output)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *_: Any) -> Any:
+        q, out, lse, message, documents, *observed = ctx.saved_tensors
+        grads = None, None, None
+        if any(ctx.needs_input_grad[1:4]):
+            # Even without a cotangent, since the other ranks wait for this one.
+            grad = torch.zeros_like(out) if grad is None else grad
+            grads = _RingGradients.apply(ctx.ring, q, out, lse, message, documents, grad)
+        return None, *grads, None, *(counts.clone() for counts in observed)
+
+
+class _RingGradients(Final):
+    """The gradients of q, k and v. `out` is the anchor."""
+
+    @staticmethod
+    def forward(
+        ring: Ring, q: Tensor, out: Tensor, lse: Tensor, last: Tensor, documents: Tensor | None,
+        grad: Tensor,
+    ) -> Any:  # fmt: skip
+        dq, arrival = None, None
+        for message, source, steps in ring.hops(last, reverse=True):
+            operands = ring.operands(q, message, documents, source)
+            dq, dkv = hop.attend_backward(*operands, out, lse, grad, dq)
+            if arrival is not None:
+                dkv += arrival()
+            arrival = ring.start_pass(dkv, steps) if steps else None
+        assert dq is not None
+        return tuple(x.to(q.dtype).detach() for x in (dq, *dkv))
