@@ -113,7 +113,7 @@ def check_layer(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe) 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     device = x.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
-        return torch.getautocast_dtype(device)
+        return torch.get_autocast_dtype(device)
     return None
 
 
