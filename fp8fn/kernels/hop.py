@@ -5,6 +5,10 @@ are, and no guard on how a length falls into tiles.
 
 `kv` is the keys stacked on the values. `where` is [length, ranks, the queries' rank, the keys'
 rank], `band` holds the fields of a `Band`, and `documents` is every rank's ids, stacked.
+
+`under_way` holds the buffers of transfers that the hop is to hide, and is never read. It makes a
+compiled graph start them before the hop and wait for them after it. Left to itself, Inductor sends
+and waits all the way round the ring first, and so holds every rank's keys at once.
 """
 
 import contextlib
@@ -34,7 +38,7 @@ def _fake_attend(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 @_operator(_fake_attend)
 def attend(
     q: Tensor, kv: Tensor, documents: Tensor | None, where: list[int], band: list[int],
-    scale: float | None, out: Tensor | None, lse: Tensor | None,
+    scale: float | None, out: Tensor | None, lse: Tensor | None, under_way: list[Tensor],
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The output and the log-sum-exp over these keys and the earlier hops', in fp32 or wider."""
     q, kv = q.contiguous(), kv.contiguous()
@@ -56,6 +60,7 @@ def _fake_attend_backward(q: Tensor, kv: Tensor, *_: Any) -> tuple[Tensor, Tenso
 def attend_backward(
     q: Tensor, kv: Tensor, documents: Tensor | None, where: list[int], band: list[int],
     scale: float | None, out: Tensor, lse: Tensor, grad: Tensor, dq: Tensor | None,
+    under_way: list[Tensor],
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """`dq` plus this hop's term of it, and this hop's term of the gradient of `kv`."""
     q, kv, out, grad = (x.contiguous() for x in (q, kv, out, grad))

@@ -5,19 +5,28 @@ follows its keys home. A rank's own keys thus come first in forward and last in 
 transfer has a hop's arithmetic to hide behind.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fp8fn._autograd import Final, PerExample
-from fp8fn.kernels import hop
+from fp8fn._autograd import Final, PerExample, after
+from fp8fn.kernels.hop import attend, attend_backward
 from fp8fn.kernels.zigzag import Band, Share
 from fp8fn.parallel import _wire
 from fp8fn.parallel._mesh import Axis
 from fp8fn.parallel._ring_message import decode_message, pack
+
+
+class Hop(NamedTuple):
+    """The message of the rank `source`, which is moving on by `steps` ranks as the next arrives."""
+
+    message: Tensor
+    source: int
+    steps: int
+    under_way: list[Tensor]
 
 
 @dataclass(frozen=True)
@@ -35,18 +44,19 @@ class Ring:
     def share(self) -> Share:
         return Share(self.length, self.axis.size, self.axis.rank)
 
-    def start_pass(self, x: Tensor, steps: int) -> Callable[[], Tensor]:
+    def start_pass(self, x: Tensor, steps: int) -> _wire.Transfer:
         """Move every rank's `x` by `steps` ranks. That is 1 or -1, unless a window skips hops."""
         rank, size = self.axis.rank, self.axis.size
         return _wire.start_send(x, self.axis, (rank + steps) % size, (rank - steps) % size, x.shape)
 
-    def hops(self, message: Tensor, *, reverse: bool) -> Iterator[tuple[Tensor, int, int]]:
-        """Each message, the rank that it belongs to, and the steps that it is already taking."""
+    def hops(self, message: Tensor, *, reverse: bool) -> Iterator[Hop]:
+        """Each message in turn. The next one is under way while the caller works on it."""
         distances = self.band.distances(self.share)[:: -1 if reverse else 1]
         for here, following in zip(distances, [*distances[1:], distances[-1]], strict=True):
             steps = following - here
             arrival = self.start_pass(message, steps) if steps else None
-            yield message, (self.axis.rank - here) % self.axis.size, steps
+            source = (self.axis.rank - here) % self.axis.size
+            yield Hop(message, source, steps, [] if arrival is None else [arrival.buffer])
             if arrival is not None:
                 message = arrival()
 
@@ -72,8 +82,8 @@ class RingAttention(PerExample):
             documents = _wire.stack(documents, ring.axis).detach()
         hops, out, lse = ring.hops(own, reverse=False), None, None
         del own  # or it would stay after it has been sent
-        for message, source, _ in hops:
-            out, lse = hop.attend(*ring.operands(q, message, documents, source), out, lse)
+        for message, source, _, under_way in hops:
+            out, lse = attend(*ring.operands(q, message, documents, source), out, lse, under_way)
         assert out is not None
         return out.to(q.dtype), lse, message.detach(), documents, *observed
 
@@ -103,10 +113,14 @@ class _RingGradients(Final):
         ring: Ring, q: Tensor, out: Tensor, lse: Tensor, last: Tensor, documents: Tensor | None,
         grad: Tensor,
     ) -> Any:  # fmt: skip
+        if _wire.is_traced(last) and ring.axis.size > 1:  # or the sends would move into forward
+            last = after(last, grad)
         dq, arrival = None, None
-        for message, source, steps in ring.hops(last, reverse=True):
-            operands = ring.operands(q, message, documents, source)
-            dq, dkv = hop.attend_backward(*operands, out, lse, grad, dq)
+        for message, source, steps, under_way in ring.hops(last, reverse=True):
+            under_way = under_way if arrival is None else [*under_way, arrival.buffer]
+            dq, dkv = attend_backward(
+                *ring.operands(q, message, documents, source), out, lse, grad, dq, under_way
+            )
             if arrival is not None:
                 dkv += arrival()
             arrival = ring.start_pass(dkv, steps) if steps else None

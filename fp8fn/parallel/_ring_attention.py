@@ -91,7 +91,7 @@ def _attend(
     scale = None if scale is None else float(scale)
     if scale is not None and not 0 < scale < math.inf:  # kernels scale the -inf of hidden scores
         raise ValueError(f"{_WHERE}: scale must be positive and finite, not {scale}.")
-    before = length if window is None else torch.sym_min(window - 1, length)
+    before = length if window is None else min(window - 1, length)
     band = Band(before, 0 if causal else before)
     ring = Ring(Axis(*axis), length, band, scale, fp8, (2, *k.shape))
     return RingAttention.apply(ring, q, k, v, documents, *bins)[0]

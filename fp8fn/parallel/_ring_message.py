@@ -42,8 +42,8 @@ def encode_message(kv: Tensor, bins: list[Tensor], amaxes: list[Tensor], triton:
     block = list(blocks.TENSOR if bins else blocks.ROW)
     datas, scales = [], []
     for i, x in enumerate(kv.flatten(1, 3)):
-        given = (bins[i], amaxes[i]) if bins else (None, None)
-        _, data, scale = ops.cast(x, _DATA, True, block, [ops.ROW_MAJOR], *given, triton)
+        state, amax = (bins[i], amaxes[i]) if bins else (None, None)
+        _, data, scale = ops.cast(x, _DATA, True, block, [ops.ROW_MAJOR], state, amax, triton)
         datas.append(data)
         scales.append(scale.to(_SCALE))
     return torch.cat([x.view(torch.uint8).flatten() for x in datas + scales])

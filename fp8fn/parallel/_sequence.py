@@ -1,5 +1,6 @@
 """Between a whole sequence and this rank's share of it, in the order of ring attention."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -87,13 +88,17 @@ def _shard(x: Tensor, constants: AxisConstants, dim: int, fill: float, inside: b
     axis, length = Axis(*constants), x.shape[dim]
     if axis.size == 1:
         return x.clone(memory_format=torch.contiguous_format)
-    share = Share(length, axis.size, axis.rank)
-    cut = Cut(axis, dim, share.size * axis.size)
-    x = torch.cat([x, x.new_full(resized(x.shape, dim, cut.size - length), fill)], dim)
+    # One token stands for all the padding, so a compiled graph has no guard on how much there is.
+    padded = torch.cat([x, x.new_full(resized(x.shape, dim, 1), fill)], dim)
+
+    def shares(ranks: Iterable[int]) -> Tensor:
+        positions = [Share(length, axis.size, rank).positions(x.device) for rank in ranks]
+        return padded.index_select(dim, torch.cat(positions).clamp_max(length))
+
     if inside:  # where each rank holds only a term of a replicated cotangent
-        return x.index_select(dim, share.positions(x.device))
-    order = [Share(length, axis.size, rank).positions(x.device) for rank in range(axis.size)]
-    mine = Keep(cut)(x.index_select(dim, torch.cat(order)))
+        return shares([axis.rank])
+    whole = shares(range(axis.size))
+    mine = Keep(Cut(axis, dim, whole.shape[dim]))(whole)
     return mine.clone(memory_format=torch.contiguous_format)
 
 

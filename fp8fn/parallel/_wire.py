@@ -5,6 +5,7 @@ A function named `start_*` returns at once. Its result must go through `wait` be
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -79,9 +80,20 @@ def exchange(x: Tensor, outgoing: Cut, incoming: Cut) -> Tensor:
     return _restore(join(mine, incoming.dim, incoming.size), x.dtype)
 
 
+@dataclass(frozen=True)
+class Transfer:
+    """Call it to wait for a tensor that is under way. Until then, `buffer` must not be read."""
+
+    buffer: Tensor
+    finish: Callable[[], Tensor]
+
+    def __call__(self) -> Tensor:
+        return self.finish()
+
+
 def start_send(
     x: Tensor, axis: Axis, to: int | None, source: int | None, shape: Sequence[int]
-) -> Callable[[], Tensor]:
+) -> Transfer:
     """Send `x` to one rank. Returns a function that waits for a tensor of `shape` from `source`.
 
     Every rank must call it, even one with nothing to do. Without a source, the result is zeros.
@@ -99,7 +111,7 @@ def start_send(
             return torch.zeros(shape, dtype=dtype, device=device)
         return _restore(arrived.view(*shape) if shape else arrived[0], dtype)
 
-    return finish
+    return Transfer(pending, finish)
 
 
 def _sendable(x: Tensor) -> Tensor:

@@ -155,6 +155,14 @@ def test_the_cuda_route_on_meta_tensors(mesh, dtype, masked, name):
         check_rules(name, q, k, v, bias, False, grad, out, lse=lse, multiple=multiple)
 
 
+def test_a_cpu_skips_the_keys_of_other_documents():
+    q, k, v, _ = operands(1024, batch=1)
+    documents = torch.arange(1024)[None, None] // 256
+    with mock.patch.object(attention, "forward", wraps=attention.forward) as forward:
+        hop.attend(q, torch.stack([k, v]), documents, [1024, 1, 0, 0], [1024, 0], *[None] * 3, [])
+    assert [call.args[3].shape[2] for call in forward.call_args_list] == [256] * 4
+
+
 def test_a_row_that_sees_nothing_has_zeros_and_a_log_sum_exp_of_minus_infinity(device):
     q, k, v = (x.to(device) for x in operands(3, dtype=torch.float32)[:3])
     visible = torch.ones(1, 1, 3, 3, dtype=torch.bool, device=device).tril(-1)

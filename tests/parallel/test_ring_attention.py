@@ -6,11 +6,15 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 from torch.func import grad, vmap
 
 import fp8fn
 from fp8fn.kernels import hop
 from fp8fn.parallel import P, psum, ring_attention, shard_map, shard_sequence
+from fp8fn.parallel._mesh import ALONE, axis_of
+from fp8fn.parallel._ring_attention import ring_attention_over
+from fp8fn.parallel._sequence import shard_sequence_over, unshard_sequence_over
 from tests.attention import (
     TOLERANCE,
     assert_like_dense,
@@ -131,6 +135,13 @@ def test_autocast_rounds_the_operands_as_it_does_for_torch(mesh):
     assert_same([x.bfloat16() for x in actual], list(expected))
 
 
+def test_cuda_autocast_decides_the_dtype_of_cuda_tensors():
+    with FakeTensorMode(), mock.patch("torch.is_autocast_enabled", lambda kind: kind == "cuda"):
+        q = torch.empty(1, 2, 6, 8, device="cuda")
+        out = ring_attention_over(q, q, q.bfloat16(), ALONE, length=6)
+    assert (out.dtype, out.device.type) == (torch.get_autocast_dtype("cuda"), "cuda")
+
+
 @pytest.mark.parametrize("window", [None, 30])
 @pytest.mark.parametrize("length", [6, 80])
 @every_rank({"cp": 2})
@@ -218,16 +229,20 @@ def test_on_one_axis_of_a_mesh_in_shard_map(mesh, backend):
 
 @every_rank({"cp": 2})
 def test_new_lengths_compile_no_new_graph(mesh):
-    def loss(q, k, v, length):
-        return ring_attention(q, k, v, mesh, length=length, scale=0.3).sin().sum()
+    axis = axis_of("test", mesh)
+
+    def loss(*qkv):
+        length, shares = qkv[0].shape[2], (shard_sequence_over(x, axis, dim=2) for x in qkv)
+        out = ring_attention_over(*shares, axis, length=length, scale=0.3)
+        return unshard_sequence_over(out, axis, length, dim=2).sin().sum()
 
     run = torch.compile(grad(loss, (0, 1, 2)), fullgraph=True, dynamic=True, backend="aot_eager")
-    for length in 17, 18, 35:
+    for length in 17, 18, 35, 36:
         qkv = operands(length, batch=3)[:3]
         with torch.compiler.set_stance("default" if length == 17 else "fail_on_recompile"):
-            actual = run(*(mine(x, mesh) for x in qkv), length)
+            actual = run(*qkv)
         expected = grad(lambda *qkv: dense(*qkv, 0.3).sin().sum(), (0, 1, 2))(*qkv)
-        assert_same(actual, tuple(mine(x, mesh) for x in expected), 1e-12)
+        assert_same(actual, expected, 1e-12)
 
 
 @every_rank({"cp": 1})

@@ -1,7 +1,9 @@
 import math
+import re
 
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_code
 from torch.func import grad
 
 import fp8fn
@@ -99,7 +101,7 @@ def test_takes_at_most_53_percent_of_the_bytes_of_bf16(mesh, delayed):
 
 
 @every_rank({"cp": 2})
-def test_compiles_with_inductor_as_one_graph(mesh):
+def test_inductor_makes_one_graph_with_a_hop_behind_each_transfer(mesh):
     qkv = operands(11, dtype=torch.float32)[:3]
     documents = torch.tensor([[0] * 4 + [1] * 7, [-1] * 2 + [0] * 9])
 
@@ -111,17 +113,27 @@ def test_compiles_with_inductor_as_one_graph(mesh):
         return unshard_sequence(masked, mesh, 11, dim=2).square().sum() + psum(local.sum(), mesh)
 
     run = grad(shard_map(body, mesh, P(), P()), (0, 1, 2, 3))
-    *actual, observed = torch.compile(run, fullgraph=True)(*qkv, new_state(), documents)
+    compiled = torch.compile(run, fullgraph=True)
+    (*actual, observed), (code,) = run_and_get_code(compiled, *qkv, new_state(), documents)
     *expected, expected_observed = run(*qkv, new_state(), documents)
     assert_same(actual, expected, TOLERANCE[torch.float32])
     assert_same(observed, expected_observed)
+    transfers = list(re.finditer(r"(\w+) = torch\.ops\.\w+\.all_to_all_single", code))
+    assert len(transfers) == 3 + 4  # `local` runs forward twice
+    for start in transfers:
+        meanwhile, waits, _ = code[start.end() :].partition(f"wait_tensor.default({start[1]})")
+        assert waits
+        assert "= torch.ops.fp8fn.attend" in meanwhile
 
 
 @every_rank({"cp": 3})
-def test_autograd_outside_a_compiled_call(mesh):
+def test_autograd_outside_a_compiled_call_sends_nothing_early(mesh):
     tensors = operands(11, dtype=torch.float32)
     *qkv, cotangent = (mine(x, mesh).requires_grad_() for x in tensors)
     attend = torch.compile(ring_attention, fullgraph=True, backend="aot_eager")
-    out = attend(*qkv, mesh, length=11, fp8=True)
+    attend(*qkv, mesh, length=11, fp8=True)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        out = attend(*qkv, mesh, length=11, fp8=True)
+    assert [event.name for event in profile.events()].count("c10d::alltoall_base_") == 2
     results = out, *torch.autograd.grad(out, qkv, cotangent)
     assert_matches(mesh, results, expected_for(tensors, EACH_TOKEN), TOLERANCE[torch.float32])
