@@ -155,8 +155,8 @@ class Arrangement:
             raise ValueError(f"parallelize: {name!r} is 'gather', but has no column layer.")
         if parts := [key for key in inside if key in recomputed]:
             raise ValueError(
-                f"parallelize: {parts[0]!r} cannot be recomputed apart from {name!r}, which gathers "
-                "its input. Make remat match that module, or one around it."
+                f"parallelize: {parts[0]!r} cannot be recomputed apart from {name!r}, which "
+                "gathers its input. Make remat match that module, or one around it."
             )
         recipes = {layer.fp8_recipe for layer in columns}
         recipe = recipes.pop() if len(recipes) == 1 else _HIGH_PRECISION

@@ -15,15 +15,16 @@ from fp8fn._selection import Globs
 from fp8fn._state import Device
 from fp8fn._summary import summarize
 from fp8fn._transform import State, Tensors, Transformed, choose, join_name
-from fp8fn.parallel import _mixins, _plans, _prefetch
+from fp8fn.parallel import _context, _mixins, _plans, _prefetch
 from fp8fn.parallel._arrangement import Arrangement, spec_of
 from fp8fn.parallel._mesh import ALONE, axes_of
 from fp8fn.parallel._reductions import IGNORED, mean_cross_entropy
+from fp8fn.parallel._sequence import shard_sequence_over
 from fp8fn.parallel._shard import region, shard
 from fp8fn.parallel._shard_map import mapped_axes
 from fp8fn.parallel._specs import P, match
 
-AXES = ("replica", "dp", "tp")
+AXES = ("replica", "dp", "cp", "tp")
 
 
 def parallelize(
@@ -35,6 +36,7 @@ def parallelize(
     remat: Globs = (),
     training: bool | None = None,
     plan: Mapping[str, str] | None = None,
+    fp8_ring: bool = False,
 ) -> "Parallelized":
     """`transform`, with parameters and work cut over `mesh`. Every rank passes the same module.
 
@@ -43,6 +45,8 @@ def parallelize(
     - "dp" cuts the batch and every parameter matrix. Weights are gathered in FP8 at their use and
       again for backward, and their gradients are reduce-scattered.
     - "replica" cuts the batch alone.
+    - "cp" cuts the sequences of a transformers language model, whose attention becomes
+      `ring_attention`, with `fp8=fp8_ring`. `apply` takes whole sequences and returns shares.
     - "tp" cuts the layers' features as `plan` says. Llama, Mistral, Qwen2 and Qwen3 need none.
 
     `plan` gives globs on module names one of these styles:
@@ -57,7 +61,8 @@ def parallelize(
     Call `apply` in the body of `shard_map`, with `specs` for the parameters, `P()` for the state
     and `batch_spec` for the batch.
     """
-    return Parallelized(module, mesh, resolve(recipe), *choose(module, skip, remat), training, plan)
+    recipe, chosen = resolve(recipe), choose(module, skip, remat)
+    return Parallelized(module, mesh, recipe, *chosen, training, plan, fp8_ring)
 
 
 def check_mesh(module: nn.Module, *, plan: Mapping[str, str] | None = None, **sizes: int) -> None:
@@ -74,6 +79,8 @@ def _assign(
         raise ValueError(
             f"parallelize: a plan needs the axis 'tp', but the mesh has {tuple(sizes)}."
         )
+    if sizes.get("cp", 1) > 1:
+        _context.check_model(module)
     return _plans.assign(module, plan, sizes.get("tp", 1), tp_rank)
 
 
@@ -99,6 +106,7 @@ class Parallelized(Transformed):
         recomputed: list[str],
         training: bool | None,
         plan: Mapping[str, str] | None,
+        fp8_ring: bool,
     ) -> None:
         axes = {axis[0]: axis for axis in axes_of("parallelize", mesh)}
         dp, tp = axes.get("dp", ALONE), axes.get("tp", ALONE)
@@ -126,7 +134,10 @@ class Parallelized(Transformed):
         renamed = self._arrangement.renamed
         self._slots = {renamed.get(slot, slot): name for slot, name in self._slots.items()}
         _skeleton.disable_cache(self._skeleton)
-        if is_causal_lm(module):
+        self._cp, self._fp8_ring = axes.get("cp", ALONE), fp8_ring
+        if self._cp[1] > 1:
+            _context.route_attention(self._skeleton)
+        if _context.is_causal_lm(module):
             self._skeleton.loss_function = self._causal_loss  # type: ignore[assignment]
         sizes = ", ".join(f"{name}={axis[1]}" for name, axis in axes.items())
         self._summary = f"{summarize(module, recipe, reasons, recomputed)}\n  on the mesh {sizes}"
@@ -149,6 +160,8 @@ class Parallelized(Transformed):
 
         `labels` is laid out like the tokens that `apply` took, and is not shifted here.
         """
+        if self._cp[1] > 1:
+            labels = shard_sequence_over(labels, self._cp, fill=ignore_index)
         return mean_cross_entropy(logits, labels, self._token_axes, *self._vocabulary, ignore_index)
 
     def _causal_loss(
@@ -166,6 +179,8 @@ class Parallelized(Transformed):
     def _call(self, tensors: Tensors, args: Any, kwargs: Any) -> Any:
         if any(name not in mapped_axes() for name in self._busy_axes):
             _refuse_gradients(list(tensors.values()))
+        if self._cp[1] > 1:
+            args, kwargs = (), _context.shard_inputs(args, kwargs, self._cp, self._fp8_ring)
         if slots := self._arrangement.sequence_slots:
             tensors.update(dict.fromkeys(slots, _sequence(args, kwargs)))
         linears = self._arrangement.linears
@@ -219,11 +234,3 @@ def _refuse_gradients(tensors: list[Tensor]) -> Tensor:
             "shard_map(loss_fn, mesh, (model.specs, P(), model.batch_spec), P())."
         )
     return tensors[0].detach()
-
-
-def is_causal_lm(module: nn.Module) -> bool:
-    """Whether this is a transformers model whose labels are its own tokens."""
-    names = (cls.__name__ for cls in type(module).__mro__)
-    return hasattr(module, "config") and any(
-        n.endswith(("ForCausalLM", "LMHeadModel")) for n in names
-    )
