@@ -105,3 +105,14 @@ def call_as_graph(
         return _disable_side_effect_safety_checks_for_current_subtracer(f) if traced else eager()
 
     return dynamo_bypassing_wrapper(wrap, region)
+
+
+def reset_method(module: torch.nn.Module) -> Callable[[], Any] | None:
+    """The method that initialises a module's own tensors. Attention modules keep it private."""
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+def key_name(key: Any) -> str:
+    """One step of a pytree path without its brackets: a dict's key, an index or an attribute."""
+    field = next((name for name in ("key", "idx", "name") if hasattr(key, name)), None)
+    return str(getattr(key, field) if field else key)
