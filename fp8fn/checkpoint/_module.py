@@ -1,0 +1,45 @@
+"""The tensors of a module by name, and this rank's pieces of them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8fn.checkpoint._ranks import Ranks
+from fp8fn.parallel._shard import region
+from fp8fn.parallel._specs import match
+
+Tensors = dict[str, Tensor]
+
+
+def aliases(module: nn.Module) -> dict[str, list[str]]:
+    """All the names of each parameter and buffer, under its first name."""
+    names: dict[int, list[str]] = {}
+    for named in (module.named_parameters, module.named_buffers):
+        for name, x in named(remove_duplicate=False):
+            names.setdefault(id(x), []).append(name)
+    return {group[0]: group for group in names.values()}
+
+
+def persistent_buffers(module: nn.Module) -> Tensors:
+    """The buffers that belong in a model's files."""
+    stored = {id(x) for x in module.state_dict(keep_vars=True).values()}
+    return {name: x for name, x in module.named_buffers() if id(x) in stored}
+
+
+class Cutter:
+    """Takes this rank's piece of each whole parameter. Buffers are not cut."""
+
+    def __init__(self, where: str, module: nn.Module, specs: Any, mesh: Any) -> None:
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"{where}: module must be an nn.Module, not {type(module).__name__}.")
+        ranks, params = Ranks(where, specs, mesh), dict(module.named_parameters())
+        leaves, _ = match(where, "params", params, specs, ranks.axes)
+        layouts = {id(leaf.tensor): leaf.layout for leaf in leaves}
+        self._regions = {name: region(x.shape, layouts[id(x)]) for name, x in params.items()}
+        self._device = ranks.device
+
+    def piece(self, name: str, whole: Tensor, dtype: torch.dtype) -> Tensor:
+        """A copy, which does not keep `whole` alive."""
+        view = whole[tuple(slice(start, start + n) for start, n in self._regions.get(name, ()))]
+        return view.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
