@@ -1,6 +1,6 @@
 """FP8 training for PyTorch as pure functions."""
 
-from fp8fn import optim, parallel
+from fp8fn import checkpoint, optim, parallel
 from fp8fn._grad import value_and_grad
 from fp8fn._linear import linear
 from fp8fn._matmul import scaled_matmul
@@ -20,6 +20,7 @@ __all__ = [
     "ScaleState",
     "Transformed",
     "all_gather_fp8",
+    "checkpoint",
     "dequantize",
     "describe_kernels",
     "init_linear_state",

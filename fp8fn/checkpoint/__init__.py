@@ -1,0 +1,18 @@
+"""How a run starts, resumes and ends: first parameters, checkpoints, and folders for serving."""
+
+from fp8fn.checkpoint._export import export
+from fp8fn.checkpoint._load import load
+from fp8fn.checkpoint._manifest import is_complete, read_metadata
+from fp8fn.checkpoint._pretrained import from_pretrained
+from fp8fn.checkpoint._save import save
+from fp8fn.checkpoint._seed import from_seed
+
+__all__ = [
+    "export",
+    "from_pretrained",
+    "from_seed",
+    "is_complete",
+    "load",
+    "read_metadata",
+    "save",
+]

@@ -1,0 +1,119 @@
+"""The two FP8 layouts of serving tools: which layers they take, their tensors and their config."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8fn import _selection
+from fp8fn._checks import some
+from fp8fn._quantized import quantize
+from fp8fn._selection import Globs
+from fp8fn._skeleton import is_linear
+
+FINE_GRAINED, COMPRESSED = "fine-grained", "compressed-tensors"
+
+_TILE = 128
+# vLLM joins each group into one matmul, and refuses a group that is only partly in FP8.
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+)
+
+
+def choose_layers(model: Any, format: str, skip: Globs) -> dict[str, str | None]:
+    """For each linear layer, why it stays in high precision, or None if it is stored in FP8."""
+    if experts := [n for n, x in model.named_parameters() if x.ndim > 2 and "expert" in n]:
+        raise ValueError(
+            f"export: stacked experts such as {experts[0]!r} cannot be written as {format}. Use "
+            "format='hf'."
+        )
+    layers = {name: m for name, m in model.named_modules(remove_duplicate=False) if is_linear(m)}
+    try:
+        skipped = _selection.skipped(model, skip, layers)
+    except ValueError as error:
+        raise ValueError(f"export:{str(error).partition(':')[2]}") from None
+    uses = Counter(id(x) for _, x in model.named_parameters(remove_duplicate=False))
+    head, in_fp32 = model.get_output_embeddings(), model._keep_in_fp32_modules or ()
+
+    def reason(name: str, layer: Any) -> str | None:
+        if name in skipped:
+            return "skipped"
+        if layer is head:
+            return "it is the output head"
+        if uses[id(layer.weight)] > 1:
+            return "its weight is tied"
+        if type(layer) is not nn.Linear:
+            return f"loaders expect nn.Linear, not {type(layer).__name__}"
+        if any(f".{part}." in f".{name}." for part in in_fp32):
+            return "transformers keeps it in fp32"
+        if format == FINE_GRAINED and any(n % _TILE for n in layer.weight.shape):
+            return f"loaders misread {list(layer.weight.shape)}, not in multiples of {_TILE}"
+        return None
+
+    reasons = {name: reason(name, layer) for name, layer in layers.items()}
+    while dragged := _dragged_along(reasons):
+        reasons.update(dragged)
+    if all(reasons.values()):
+        examples = some([f"{name!r} ({why})" for name, why in reasons.items()], 2)
+        raise ValueError(
+            f"export: as {format}, no layer of {type(model).__name__} would be in FP8: "
+            f"{examples}. Use another format."
+        )
+    return reasons
+
+
+def _dragged_along(reasons: dict[str, str | None]) -> dict[str, str]:
+    """Layers that loaders cannot treat differently from one that stays in high precision."""
+    kept = [name for name, reason in reasons.items() if reason]
+    dragged = {}
+    for name in [name for name, reason in reasons.items() if not reason]:
+        own = name.rpartition(".")[2]
+        group = [name.removesuffix(own) + n for group in _FUSED if own in group for n in group]
+        if other := next((n for n in group if reasons.get(n)), None):
+            dragged[name] = f"loaders fuse it with {other}"
+        elif other := next((n for n in kept if name.endswith(n)), None):
+            dragged[name] = f"loaders match it by the name {other}"
+    return dragged
+
+
+def quantized_tensors(
+    layer: str, weight: Tensor, format: str, dtype: torch.dtype
+) -> dict[str, Any]:
+    """What the files hold for one layer's weight, in a model of `dtype`."""
+    weight = weight.float()
+    if format == FINE_GRAINED:
+        q = quantize(weight, block=(_TILE, _TILE))
+        return {f"{layer}.weight": q.data, f"{layer}.weight_scale_inv": q.scale}
+    # Loaders hold this scale in the model's dtype, so it is rounded before the data depends on it.
+    scale = quantize(weight, block=(1, -1)).scale.clamp_min(torch.finfo(dtype).tiny).to(dtype)
+    q = quantize(weight, block=(1, -1), scale=scale)
+    return {f"{layer}.weight": q.data, f"{layer}.weight_scale": scale}
+
+
+def quantization_config(format: str, kept: list[str]) -> dict[str, Any]:
+    """The entry of config.json that tells loaders the layout."""
+    if format == FINE_GRAINED:
+        return {
+            "quant_method": "fp8",
+            "fmt": "e4m3",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [_TILE, _TILE],
+            "modules_to_not_convert": kept,  # for transformers
+            "ignored_layers": kept,  # for vLLM
+        }
+    fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
+    group = {
+        "targets": ["Linear"],
+        "weights": {**fp8, "strategy": "channel", "dynamic": False},
+        "input_activations": {**fp8, "strategy": "token", "dynamic": True},
+    }
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": group},
+        "ignore": kept,
+    }
