@@ -119,3 +119,14 @@ def fused_attention(kernel: str, *, backward: bool = False) -> Any:
     """
     name = "flash_attention_for_cpu" if kernel == "cpu" else f"{kernel}_attention"
     return getattr(torch.ops.aten, f"_scaled_dot_product_{name}{'_backward' * backward}").default
+
+
+def reset_method(module: torch.nn.Module) -> Callable[[], Any] | None:
+    """The method that initialises a module's own tensors. Attention modules keep it private."""
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+def key_name(key: Any) -> str:
+    """One step of a pytree path without its brackets: a dict's key, an index or an attribute."""
+    field = next((name for name in ("key", "idx", "name") if hasattr(key, name)), None)
+    return str(getattr(key, field) if field else key)
