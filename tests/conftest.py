@@ -16,6 +16,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def _fresh_start():
     torch.manual_seed(0)
     torch.compiler.reset()
+    yield
+    if torch.distributed.is_initialized():  # by a mesh of one rank
+        torch.distributed.destroy_process_group()
 
 
 @pytest.fixture

@@ -1,10 +1,12 @@
 """The command line."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from fp8fn.cli import UserError
 from fp8fn.cli.options import Options
@@ -35,7 +37,7 @@ def train(
         Option(help="tensorwise, delayed, rowwise, rowwise_with_gw_hp, blockwise, mxfp8 or none."),
     ] = "rowwise",
     steps: Annotated[int, Option(min=1, help="Optimizer steps.")] = 150,
-    batch_size: Annotated[int, Option(min=1, help="Sequences in each optimizer step.")] = 8,
+    batch_size: Annotated[int, Option(min=1, help="Sequences in a step, over all ranks.")] = 8,
     seq_len: Annotated[int, Option(min=1, help="Tokens in each sequence.")] = 128,
     lr: Annotated[
         float | None,
@@ -48,28 +50,56 @@ def train(
     remat: Annotated[bool, Option("--remat", help="Recompute each block in backward.")] = False,
     accumulate: Annotated[int, Option(min=1, help="Microbatches to split each batch into.")] = 1,
     out: Annotated[
-        Path | None, Option(help="Folder for metrics.jsonl.", show_default="a new one in runs/")
+        Path | None,
+        Option(help="Folder for metrics and checkpoints.", show_default="a new one in runs/"),
     ] = None,
+    dp: Annotated[
+        int | None,
+        Option(min=1, help="Ranks that split the batch and the parameters.", show_default="1"),
+    ] = None,
+    tp: Annotated[int, Option(min=1, help="Ranks that split each layer.")] = 1,
+    cp: Annotated[int, Option(min=1, help="Ranks that split each sequence.")] = 1,
+    save_every: Annotated[
+        int | None, Option(min=1, help="Steps between checkpoints.", show_default="only at the end")
+    ] = None,
+    keep: Annotated[
+        int | None,
+        Option(min=1, help="How many of the newest checkpoints to keep.", show_default="all"),
+    ] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on from the newest complete checkpoint in --out.")
+    ] = False,
 ) -> None:
     """Train or fine-tune a causal language model in FP8."""
-    try:
-        options = Options(
-            model=model,
-            data=data,
-            recipe=recipe,
-            steps=steps,
-            batch_size=batch_size,
-            seq_len=seq_len,
-            lr=lr if lr is not None else 3e-3 if model is None else 1e-4,
-            seed=seed,
-            compile=compile,
-            remat=remat,
-            accumulate=accumulate,
-            out=out,
-        )
+    flags = locals() | {"lr": lr if lr is not None else 3e-3 if model is None else 1e-4}
+    with _reporting_mistakes():
+        options = Options(**flags)
         from fp8fn.cli.train import run  # importing transformers takes seconds
 
-        run(options)
+        if signal := run(options):
+            raise typer.Exit(128 + signal)
+
+
+@app.command()
+def export(
+    run_dir: Annotated[Path, Argument(help="The --out folder of fp8fn train.")],
+    out: Annotated[Path, Argument(help="A new or empty folder.")],
+    format: Annotated[
+        Literal["hf", "compressed-tensors", "fine-grained"],
+        Option(help="High precision, FP8 with a scale per row, or FP8 in 128 x 128 tiles."),
+    ] = "hf",
+) -> None:
+    """Write a run's newest checkpoint as a model folder that serving tools load."""
+    with _reporting_mistakes():
+        from fp8fn.cli.export import run
+
+        run(run_dir, out, format)
+
+
+@contextlib.contextmanager
+def _reporting_mistakes() -> Iterator[None]:
+    try:
+        yield
     except UserError as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(1) from None

@@ -1,34 +1,57 @@
-"""What a trained model can do: its held-out loss, and a sample of its text."""
+"""What a model can do: its held-out loss, a sample of its text, and which tokens it looks at."""
+
+import math
 
 import torch
 from torch import Tensor
 
-import fp8fn
-from fp8fn.cli.step import Training, logits, loss
+from fp8fn import parallel
+from fp8fn.cli.batches import IGNORED, Batch
+from fp8fn.cli.step import Training, logits, make_loss, my_share
+from fp8fn.parallel import P, Parallelized
 
 _TEMPERATURE = 0.7
 
 
 @torch.no_grad()
-def mean_loss(model: fp8fn.Transformed, now: Training, sequences: Tensor, at_once: int) -> float:
-    """The mean loss over `sequences`, taken `at_once` at a time."""
-    parts = sequences.split(at_once)
-    total = sum(float(loss(model, now.params, now.state, part)) * len(part) for part in parts)
-    return total / len(sequences)
+def mean_loss(model: Parallelized, now: Training, batch: Batch, at_once: int) -> float:
+    """The mean loss over `batch`, taken `at_once` sequences at a time."""
+    loss, parts = make_loss(model), batch.split(math.ceil(len(batch.tokens) / at_once))
+    total = sum(float(loss(now.params, now.state, my_share(model, p))) * p.counted for p in parts)
+    return total / max(batch.counted, 1)
 
 
 @torch.no_grad()
 def sample(
-    model: fp8fn.Transformed, now: Training, prompt: Tensor, *, length: int, window: int, seed: int
+    model: Parallelized, now: Training, prompt: Tensor, *, length: int, window: int, seed: int
 ) -> list[int]:
     """`prompt` and up to `length` more tokens, each drawn given the `window` tokens before it."""
-    generator = torch.Generator().manual_seed(seed)
+    generator, mesh = torch.Generator().manual_seed(seed), model.mesh
     tokens: list[int] = prompt.tolist()
     for _ in range(length):
-        context = torch.tensor([tokens[-window:]], device=prompt.device)
-        scores = logits(model, now.params, now.state, context)[0, -1].cpu()
-        chances = (scores / _TEMPERATURE).softmax(-1)
+        context = torch.tensor([tokens[-window:]], device=mesh.device_type)
+        pieces = logits(model, now.params, now.state, context)
+        last = parallel.unshard_sequence(pieces, mesh["cp"], context.shape[1])[0, -1]
+        chances = (parallel.unshard(last, P("tp"), mesh).float().cpu() / _TEMPERATURE).softmax(-1)
         if not chances.isfinite().all():
             break
         tokens.append(int(torch.multinomial(chances, 1, generator=generator)))
     return tokens
+
+
+@torch.no_grad()
+def depends_on(
+    model: Parallelized, params: dict[str, Tensor], *, position: int, token: int, packed: bool
+) -> bool:
+    """Whether the prediction at `position` of four changes with the one at `token`.
+
+    If `packed`, they are two documents of two. `model` must not be in FP8, whose scales would tell.
+    """
+    tokens, labels = torch.tensor([[1, 2, 3, 4]]), torch.full((1, 4), IGNORED)
+    labels[0, position] = 1
+    positions = torch.tensor([[0, 1, 0, 1]]) if packed else None
+    first, second = (
+        float(make_loss(model)(params, {}, my_share(model, Batch(x, labels, positions))))
+        for x in (tokens, tokens.index_fill(1, torch.tensor(token), 5))
+    )
+    return abs(first - second) > 1e-4 * abs(first)

@@ -1,42 +1,85 @@
-"""The language model to train: a new small one, or one from Hugging Face."""
+"""The language model to train, on the meta device: a new small one, or one from Hugging Face."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
+import tokenizers
 import torch
 import transformers
 from torch import Tensor, nn
 
+from fp8fn import checkpoint, parallel
 from fp8fn.cli import UserError
 
 BYTES_IN_SAMPLE = 160
 TOKENS_IN_SAMPLE = 32
 
+Tensors = dict[str, Tensor]
+
 
 @dataclass(frozen=True)
 class LanguageModel:
-    """A transformers model in fp32 with its tokenizer. `encode` ends a text with a separator."""
+    """A transformers model in fp32 without weights, and its tokenizer."""
 
     name: str
     module: Any
-    encode: Callable[[str], list[int]]
-    decode: Callable[[list[int]], str]
-    sample_length: int
+    tokenizer: Any
+    is_pretrained: bool = True
 
-    def tokenize(self, documents: list[str]) -> Tensor:
-        """The documents as one stream of tokens."""
-        tokens = torch.tensor(
-            [t for text in documents for t in self.encode(text)], dtype=torch.long
-        )
+    def tokenize(self, documents: list[str]) -> list[list[int]]:
+        """Each document's tokens, with one that marks its end."""
+        end = self.tokenizer.eos_token_id
+        texts = [f"{text}\n" for text in documents] if end is None else documents
+        encoded = self.tokenizer(texts, add_special_tokens=False)["input_ids"] if texts else []
+        encoded = encoded if end is None else [[*tokens, end] for tokens in encoded]
         vocabulary = self.module.get_input_embeddings().num_embeddings
-        if len(tokens) and tokens.max() >= vocabulary:
+        if (
+            largest := max((max(tokens, default=0) for tokens in encoded), default=0)
+        ) >= vocabulary:
             raise UserError(
-                f"the tokenizer of {self.name} gives the token {int(tokens.max())}, but the model "
-                f"has only {vocabulary}."
+                f"the tokenizer of {self.name} gives the token {largest}, but the model has only "
+                f"{vocabulary}."
             )
-        return tokens
+        return encoded
+
+    def decode(self, tokens: list[int]) -> str:
+        if self.is_pretrained:
+            return self.tokenizer.decode(tokens)
+        return bytes(tokens).decode(errors="replace")  # the tokenizer gives up on one bad byte
+
+    def first_weights(self, seed: int, specs: Any, mesh: Any) -> tuple[Tensors, Tensors]:
+        """This rank's pieces of the parameters, and the buffers."""
+        if not self.is_pretrained:
+            return checkpoint.from_seed(self.module, seed, specs, mesh)
+        with _loading(self.name):
+            folder = self.name
+            if not Path(folder).is_dir():
+                wanted = ["model*.safetensors", "model.safetensors.index.json"]
+                folder = huggingface_hub.snapshot_download(self.name, allow_patterns=wanted)
+            with contextlib.suppress(FileNotFoundError, ValueError):
+                return checkpoint.from_pretrained(self.module, folder, specs, mesh)
+            # The files are in a layout that only transformers can read, and it reads them whole.
+            whole, loading = transformers.AutoModelForCausalLM.from_pretrained(
+                self.name,
+                dtype=torch.float32,
+                trust_remote_code=False,
+                use_kernels=False,  # they are code from the hub too
+                output_loading_info=True,
+            )
+        if missing := sorted(loading["missing_keys"]):
+            raise UserError(
+                f"{self.name} lacks {len(missing)} of its weights, such as {missing[0]}."
+            )
+        params = {name: param.detach() for name, param in whole.named_parameters()}
+        return parallel.shard(params, specs, mesh), dict(whole.named_buffers())
+
+    @property
+    def sample_length(self) -> int:
+        return TOKENS_IN_SAMPLE if self.is_pretrained else BYTES_IN_SAMPLE
 
     @property
     def context(self) -> int | None:
@@ -57,7 +100,7 @@ class LanguageModel:
 
 
 def small_llama() -> LanguageModel:
-    """A Llama over bytes with random weights, sized to train in about a minute on two cores."""
+    """A Llama over bytes, sized to train in about a minute on two cores."""
     config = transformers.LlamaConfig(
         vocab_size=256,
         hidden_size=128,
@@ -69,57 +112,42 @@ def small_llama() -> LanguageModel:
         bos_token_id=None,
         eos_token_id=None,
     )
-    return LanguageModel(
-        "a small Llama",
-        transformers.LlamaForCausalLM(config),
-        encode=lambda text: list(f"{text}\n".encode()),
-        decode=lambda tokens: bytes(tokens).decode(errors="replace"),
-        sample_length=BYTES_IN_SAMPLE,
-    )
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    by_bytes = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    by_bytes.decoder = tokenizers.decoders.ByteFallback()
+    tokenizer = transformers.TokenizersBackend(tokenizer_object=by_bytes)
+    return LanguageModel("a small Llama", _weightless(config), tokenizer, is_pretrained=False)
 
 
 def pretrained(name: str) -> LanguageModel:
     """The model with this Hugging Face id or in this folder. Its own code is never run."""
     if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise UserError(f"cannot load the model {name!r}: there is no such folder.")
-    transformers.logging.set_verbosity_error()
-    try:
-        module, loading = transformers.AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=torch.float32,
-            trust_remote_code=False,
-            use_kernels=False,  # they are code from the hub too
-            output_loading_info=True,
-        )
+    with _loading(name):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        module = _weightless(config)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # the hub, the formats and each architecture have their own kinds
-        raise UserError(f"cannot load the model {name!r}: {_reason(error)}") from None
-    if missing := sorted(loading["missing_keys"]):
-        raise UserError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}.")
-    if getattr(module.config, "quantization_config", None):
+    if getattr(config, "quantization_config", None):
         raise UserError(f"{name} is quantized. Training needs the high-precision weights.")
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"{name} has no tokenizer files.")
-    if not _is_causal(module):
-        raise UserError(f"{name} sees later tokens, so it cannot learn to predict the next one.")
-
-    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    return LanguageModel(
-        name,
-        module,
-        encode=lambda text: tokenizer(text, add_special_tokens=False)["input_ids"] + end,
-        decode=tokenizer.decode,
-        sample_length=TOKENS_IN_SAMPLE,
-    )
+    return LanguageModel(name, module, tokenizer)
 
 
-def _reason(error: Exception) -> str:
-    if "trust_remote_code" in str(error):
-        return "it needs code of its own, which fp8fn never runs."
-    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+def _weightless(config: Any) -> Any:
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, trust_remote_code=False
+        )
 
 
-@torch.no_grad()
-def _is_causal(module: Any) -> bool:
-    first, second = module(torch.tensor([[1, 2], [1, 3]]), use_cache=False).logits[:, 0]
-    return torch.allclose(first, second, rtol=1e-3, atol=1e-3, equal_nan=True)
+@contextlib.contextmanager
+def _loading(name: str) -> Iterator[None]:
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    except Exception as error:  # the hub, the formats and each architecture have their own kinds
+        reason = str(error).strip().partition("\n")[0][:300] or type(error).__name__
+        if "trust_remote_code" in str(error):
+            reason = "it needs code of its own, which fp8fn never runs."
+        raise UserError(f"cannot load the model {name!r}: {reason}") from None

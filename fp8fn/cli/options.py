@@ -1,6 +1,7 @@
 """The settings of a training run."""
 
 import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,18 @@ class Options:
     remat: bool
     accumulate: int
     out: Path | None
+    dp: int | None
+    tp: int
+    cp: int
+    save_every: int | None
+    keep: int | None
+    resume: bool
+
+    @property
+    def mesh(self) -> dict[str, int]:
+        """The sizes of the axes. Under torchrun, "dp" by default takes the ranks that are left."""
+        left = int(os.environ.get("WORLD_SIZE", "1")) // (self.cp * self.tp)
+        return {"dp": self.dp or max(left, 1), "cp": self.cp, "tp": self.tp}
 
     def __post_init__(self) -> None:
         try:
@@ -32,8 +45,16 @@ class Options:
             raise UserError(str(error)) from None
         if not 0 <= self.lr < math.inf:
             raise UserError(f"--lr must be finite and not negative, not {self.lr}.")
-        if self.accumulate > self.batch_size:
+        dp, ranks = self.mesh["dp"], math.prod(self.mesh.values())
+        if ranks != int(os.environ.get("WORLD_SIZE", ranks)):
             raise UserError(
-                f"--accumulate {self.accumulate} splits each batch into that many parts, but "
-                f"--batch-size is only {self.batch_size}."
+                f"--dp {dp} --cp {self.cp} --tp {self.tp} needs {ranks} ranks, but the job has "
+                f"{os.environ['WORLD_SIZE']}."
             )
+        if self.accumulate * dp > self.batch_size:
+            raise UserError(
+                f"--accumulate {self.accumulate} and --dp {dp} split each batch into "
+                f"{self.accumulate * dp} parts, but --batch-size is only {self.batch_size}."
+            )
+        if self.resume and self.out is None:
+            raise UserError("--resume needs --out, the folder of the run.")

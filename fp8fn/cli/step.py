@@ -1,28 +1,29 @@
-"""The training step, as a pure function."""
+"""The training step, as a function of explicit state."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import fp8fn
-from fp8fn import optim
+from fp8fn import optim, parallel
+from fp8fn.cli.batches import Batch
+from fp8fn.parallel import P, Parallelized
 
 WARMUP_STEPS = 10
 MAX_GRAD_NORM = 1.0
 
 
 class Training(NamedTuple):
-    """Everything that a step changes."""
+    """Everything that a step changes. Each rank holds its pieces."""
 
     params: dict[str, Tensor]
     state: Any
     opt_state: Any
 
 
-Step = Callable[[Training, Tensor], tuple[Training, Tensor, Tensor]]
+Step = Callable[[Training, Batch], tuple[Training, Tensor, Tensor]]
 
 
 def make_optimizer(lr: float) -> optim.Optimizer:
@@ -34,53 +35,62 @@ def make_optimizer(lr: float) -> optim.Optimizer:
     )
 
 
-def start(model: fp8fn.Transformed, optimizer: optim.Optimizer, device: torch.device) -> Training:
-    """The state before the first step, on `device`."""
-    params = {name: param.to(device) for name, param in model.init()[0].items()}
-    return Training(params, model.init_state(device=device), optimizer.init(params))
+def my_share(model: Parallelized, batch: Batch) -> Batch:
+    """This rank's sequences of a batch that every rank has."""
+    dp = model.mesh["dp"]
+    return batch.share(dp.size(), dp.get_local_rank(), model.mesh.device_type)
 
 
-def logits(model: fp8fn.Transformed, params: Any, state: Any, tokens: Tensor) -> Tensor:
-    """The model's logits in fp32. On a GPU its activations are bf16."""
+def logits(
+    model: Parallelized, params: Any, state: Any, tokens: Tensor, positions: Tensor | None = None
+) -> Tensor:
+    """This rank's piece of the logits. On a GPU the activations are bf16."""
+    packing = {} if positions is None else {"position_ids": positions}
     with torch.autocast(tokens.device.type, torch.bfloat16, enabled=tokens.is_cuda):
-        return model.apply(params, state, tokens, use_cache=False).logits.float()
+        return model.apply(params, state, tokens, use_cache=False, **packing).logits
 
 
-def loss(model: fp8fn.Transformed, params: Any, state: Any, batch: Tensor) -> Tensor:
-    """The mean cross-entropy of each next token."""
-    predicted = logits(model, params, state, batch[:, :-1])
-    return F.cross_entropy(predicted.flatten(0, 1), batch[:, 1:].flatten())
+def make_loss(model: Parallelized) -> Callable[[Any, Any, Batch], Tensor]:
+    """A function of the parameters, the state and `my_share` of a batch: the batch's mean loss."""
+
+    def loss(params: Any, state: Any, batch: Batch) -> Tensor:
+        predicted = logits(model, params, state, batch.tokens, batch.positions)
+        return model.cross_entropy(predicted, batch.labels)
+
+    return parallel.shard_map(loss, model.mesh, (model.specs, P(), model.batch_spec), P())
 
 
 def make_step(
-    model: fp8fn.Transformed, optimizer: optim.Optimizer, *, accumulate: int, compile: bool
+    model: Parallelized, optimizer: optim.Optimizer, *, accumulate: int, compile: bool
 ) -> Step:
     """A function from a `Training` and a batch to the next one, the loss and the gradient norm.
 
-    A step whose loss or gradient is not finite changes nothing.
+    It uses up the `Training` that it gets. A step that is not finite changes nothing.
     """
+    gradients = fp8fn.value_and_grad(make_loss(model), argnums=(0, 1))
 
-    def gradients(params: Any, state: Any, batch: Tensor) -> Any:
-        return fp8fn.value_and_grad(loss, argnums=(1, 2))(model, params, state, batch)
-
-    def update(old: Training, value: Tensor, grads: Any, observed: Any) -> tuple[Training, Tensor]:
-        grads, norm = optim.clip_by_global_norm(grads, MAX_GRAD_NORM)
-        params, opt_state = optimizer.update(old.params, grads, old.opt_state)
-        new = Training(params, fp8fn.update_state(old.state, observed), opt_state)
-        return optim.where(value.isfinite() & norm.isfinite(), new, old), norm
+    def update(old: Training, loss: Tensor, grads: Any, observed: Any) -> tuple[Training, Tensor]:
+        norm = parallel.global_norm(grads, model.specs, model.mesh)
+        skip = ~(loss.isfinite() & norm.isfinite())
+        grads, _ = optim.clip_by_global_norm(grads, MAX_GRAD_NORM, norm=norm)
+        params, opt_state = optimizer.update(
+            old.params, grads, old.opt_state, skip=skip, donate=True
+        )
+        state = optim.where(skip, old.state, fp8fn.update_state(old.state, observed))
+        return Training(params, state, opt_state), norm
 
     if compile:  # apart, so that the graph does not grow with the number of microbatches
         gradients = torch.compile(gradients, fullgraph=True, dynamic=False)
         update = torch.compile(update, fullgraph=True, dynamic=False)
 
-    def step(old: Training, batch: Tensor) -> tuple[Training, Tensor, Tensor]:
-        parts = [part.clone() for part in batch.tensor_split(accumulate)]
-        value, (grads, observed) = optim.accumulate(
-            lambda part: gradients(old.params, old.state, part),
+    def step(old: Training, batch: Batch) -> tuple[Training, Tensor, Tensor]:
+        parts = batch.split(accumulate)
+        loss, (grads, observed) = optim.accumulate(
+            lambda part: gradients(old.params, old.state, my_share(model, part)),
             parts,
-            weights=[len(part) for part in parts],
+            weights=[part.counted for part in parts],
         )
-        new, norm = update(old, value, grads, observed)
-        return new, value, norm
+        new, norm = update(old, loss, grads, observed)
+        return new, loss, norm
 
     return step

@@ -1,124 +1,163 @@
-"""`fp8fn train`: set-up, the loop, and the report."""
+"""`fp8fn train`: starting the ranks, and what each does before and after the loop."""
 
+import contextlib
+import functools
 import math
-import time
-from typing import TextIO
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
-from torch import Tensor
 
 import fp8fn
-from fp8fn.cli import UserError, evaluate, metrics, models
-from fp8fn.cli.batches import Batches
-from fp8fn.cli.documents import builtin_documents, read_documents
+from fp8fn import optim, parallel
+from fp8fn.cli import UserError, evaluate, loop, resume, runs
+from fp8fn.cli.job import Job, prepare
+from fp8fn.cli.metrics import Metrics
 from fp8fn.cli.options import Options
-from fp8fn.cli.step import Training, make_optimizer, make_step, start
+from fp8fn.cli.step import Training, make_optimizer, make_step
+from fp8fn.cli.stopping import Stop
+from fp8fn.parallel import Parallelized
 
 _PROMPT_TOKENS = 16
 
 
-def run(options: Options) -> None:
-    """Train, and report the held-out loss and a sample."""
-    metrics.refuse_existing(options.out)
-    source, batches = _load(options)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    remat = source.blocks if options.remat else ()
+def run(options: Options) -> int:
+    """Train, and report the held-out loss and a sample. Returns a signal that came, or 0."""
+    job, ranks = prepare(options), math.prod(options.mesh.values())
+    if dist.is_initialized():
+        return run_rank(job, Stop())
+    if ranks == 1 or "WORLD_SIZE" in os.environ:
+        signal = run_rank(job, Stop())
+        dist.destroy_process_group()
+        return signal
+    with tempfile.TemporaryDirectory() as folder, Stop(note := Path(folder, "stop")).catching():
+        try:
+            return parallel.launch(run_rank, ranks, job, Stop(note))[0]
+        except parallel.RankError as error:
+            cause = error.__cause__
+            raise cause if isinstance(cause, UserError) else UserError(str(error)) from None
+
+
+def run_rank(job: Job, stop: Stop) -> int:
+    """One rank's part. The first one speaks, and keeps the run's folder."""
+    options, mesh = job.options, parallel.make_mesh(**job.options.mesh)
+    first = mesh.get_rank() == 0
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not first)
+    model = _parallelize(job, mesh, options.recipe, training=True)
+    optimizer = make_optimizer(options.lr)
+    _introduce(job, model, console)
+    with contextlib.ExitStack() as stack:
+        restored = None
+        if options.resume and options.out is not None:
+            restored = resume.restore(options.out, job, model, optimizer, console.print)
+        now, done = restored or (_start(job, model, optimizer), 0)
+        try:
+            folder, metrics = _open_run(job, done, first)
+            stack.callback(metrics.close if metrics else lambda: None)
+            console.print(f"Run: {folder}")
+
+            def save(now: Training, step: int) -> None:
+                if metrics is not None:
+                    metrics.sync()
+                path = resume.save(folder, job, model, now, step)
+                console.print(f"Saved {path}")
+                if first:
+                    runs.prune(folder, step, options.keep)
+
+            step = make_step(
+                model, optimizer, accumulate=options.accumulate, compile=options.compile
+            )
+            with stop.catching():
+                now, signal = loop.train(
+                    *(job, step, now, done),
+                    save=save,
+                    stop_signal=functools.partial(stop.requested, mesh),
+                    metrics=metrics,
+                    console=console,
+                )
+        except OSError as error:
+            raise UserError(f"cannot write to {options.out or 'runs'}: {error}") from None
+    if signal:
+        console.print(f"Stopped. To go on, repeat the command with --out {folder} --resume")
+    else:
+        _report(job, model, now, console)
+    return signal
+
+
+def _parallelize(job: Job, mesh: Any, recipe: str, *, training: bool) -> Parallelized:
+    source = job.source
+    remat = source.blocks if job.options.remat and training else ()
     try:
-        model = fp8fn.transform(
-            source.module, options.recipe, skip=source.head, remat=remat, training=True
+        return parallel.parallelize(
+            source.module, mesh, recipe, skip=source.head, remat=remat, training=training
         )
     except ValueError as error:
         raise UserError(f"cannot train {source.name}: {error}") from None
 
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    with metrics.open_metrics(options.out) as file:
-        console.print(f"Model: {source.name}, {source.module.num_parameters():,} parameters")
-        console.print(repr(model))
-        console.print(f"Device: {torch.cuda.get_device_name() if device.type == 'cuda' else 'cpu'}")
-        console.print(f"Kernels: {fp8fn.describe_kernels(options.recipe, device)}")
-        console.print(f"Data: {len(batches.training)} sequences, {len(batches.held_out)} held out")
-        console.print(f"Metrics: {file.name}")
-        if options.compile:
-            console.print("Compiling, which can take minutes.")
-        now = _train(model, batches, options, device, file, console)
-    _report(source, now, batches.held_out.to(device), options, console)
+
+def _for_evaluation(job: Job, trained: Parallelized, recipe: str) -> Parallelized:
+    model = _parallelize(job, trained.mesh, recipe, training=False)
+    model.buffers.update(trained.buffers)
+    return model
 
 
-def _load(options: Options) -> tuple[models.LanguageModel, Batches]:
-    documents = builtin_documents() if options.data is None else read_documents(options.data)
-    torch.manual_seed(options.seed)
-    source = models.small_llama() if options.model is None else models.pretrained(options.model)
-    if source.context and options.seq_len > source.context:
-        raise UserError(
-            f"--seq-len is {options.seq_len}, but {source.name} takes at most {source.context}."
-        )
-    return source, Batches(
-        source.tokenize(documents),
-        str(options.data or "the built-in text"),
-        batch_size=options.batch_size,
-        seq_len=options.seq_len,
-        seed=options.seed,
+def _introduce(job: Job, model: Parallelized, console: Console) -> None:
+    device, batches = model.mesh.device_type, job.batches
+    console.print(f"Model: {job.source.name}, {job.source.module.num_parameters():,} parameters")
+    console.print(repr(model))
+    console.print(f"Device: {torch.cuda.get_device_name() if device == 'cuda' else 'cpu'}")
+    console.print(f"Kernels: {fp8fn.describe_kernels(job.options.recipe, device)}")
+    console.print(
+        f"Data: {len(batches.training)} sequences, {len(batches.held_out.tokens)} held out"
     )
+    if job.options.compile:
+        console.print("The first step compiles, which can take minutes.")
 
 
-def _train(
-    model: fp8fn.Transformed,
-    batches: Batches,
-    options: Options,
-    device: torch.device,
-    file: TextIO,
-    console: Console,
-) -> Training:
-    optimizer = make_optimizer(options.lr)
-    step = make_step(model, optimizer, accumulate=options.accumulate, compile=options.compile)
-    now = start(model, optimizer, device)
-    losses = []
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, refresh_per_second=2) as progress:
-        task = progress.add_task("loss", total=options.steps)
-        for number in range(1, options.steps + 1):
-            began = time.perf_counter()
-            now, *results = step(now, batches[number - 1].to(device))
-            loss, norm = map(float, results)
-            speed = options.batch_size * options.seq_len / (time.perf_counter() - began)
-            skipped = not (math.isfinite(loss) and math.isfinite(norm))
-            metrics.write_step(
-                file,
-                step=number,
-                loss=loss,
-                grad_norm=norm,
-                tokens_per_second=speed,
-                skipped=skipped,
-            )
-            if skipped:
-                console.print(f"Step {number} skipped: loss {loss:.4g}, gradient norm {norm:.4g}")
-            else:
-                losses.append(loss)
-            progress.update(task, advance=1, description=f"loss {loss:.4f}")
-            if not console.is_terminal and number % max(options.steps // 10, 1) == 0:
-                console.print(f"Step {number}/{options.steps}: loss {loss:.4f}")  # for log files
-
-    if not losses:
-        raise UserError(f"all {options.steps} steps were skipped, because none was finite.")
-    if len(losses) < options.steps:
-        console.print(f"Skipped {options.steps - len(losses)} of {options.steps} steps.")
-    console.print(f"Training loss: {losses[0]:.4f} at first, {losses[-1]:.4f} at last")
-    return now
+def _start(job: Job, model: Parallelized, optimizer: optim.Optimizer) -> Training:
+    """The state before the first step. It sets the model's buffers."""
+    source = job.source
+    params, buffers = source.first_weights(job.options.seed, model.specs, model.mesh)
+    model.buffers.update(buffers)
+    depends_on = functools.partial(evaluate.depends_on, _for_evaluation(job, model, "none"), params)
+    try:
+        if depends_on(position=0, token=1, packed=False):
+            raise UserError(f"{source.name} sees later tokens, so it cannot learn to predict them.")
+        if job.batches.packed and depends_on(position=3, token=1, packed=True):
+            raise UserError(f"{source.name} cannot keep packed documents apart. Use a text file.")
+    except ValueError as error:
+        raise UserError(f"cannot train {source.name}: {error}") from None
+    return Training(params, model.init_state(device=model.mesh.device_type), optimizer.init(params))
 
 
-def _report(
-    source: models.LanguageModel,
-    now: Training,
-    held_out: Tensor,
-    options: Options,
-    console: Console,
-) -> None:
-    model = fp8fn.transform(source.module, options.recipe, skip=source.head, training=False)
-    at_once = math.ceil(options.batch_size / options.accumulate)
-    console.print(f"Held-out loss: {evaluate.mean_loss(model, now, held_out, at_once):.4f}")
-    prompt, length = held_out[0, :_PROMPT_TOKENS], source.sample_length
+def _open_run(job: Job, done: int, first: bool) -> tuple[Path, Metrics | None]:
+    """The run's folder, and on the first rank its metrics, which end at the step `done`."""
+    shared: list[Any] = [None]
+    metrics = None
+    if first:
+        shared[0] = runs.make_folder(job.options.out)
+        metrics = Metrics(shared[0])
+        metrics.rewind(done)
+        if not done:
+            runs.describe_model(shared[0], job.source)
+    dist.broadcast_object_list(shared)
+    return shared[0], metrics
+
+
+def _report(job: Job, trained: Parallelized, now: Training, console: Console) -> None:
+    options, source, held_out = job.options, job.source, job.batches.held_out
+    model = _for_evaluation(job, trained, options.recipe)
+    loss = evaluate.mean_loss(
+        model, now, held_out, math.ceil(options.batch_size / options.accumulate)
+    )
+    if not math.isfinite(loss):
+        raise UserError(f"the held-out loss is {loss}: training diverged. Try a smaller --lr.")
+    console.print(f"Held-out loss: {loss:.4f}")
+    prompt, length = held_out.tokens[0, :_PROMPT_TOKENS], source.sample_length
     tokens = evaluate.sample(
         model, now, prompt, length=length, window=options.seq_len, seed=options.seed
     )

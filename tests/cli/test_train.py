@@ -1,52 +1,37 @@
+import copy
 import json
 import math
 import re
 import subprocess
-import sys
 
 import pytest
-import tokenizers
 import torch
+import torch.nn.functional as F
 import transformers
-from typer.testing import CliRunner
 
-import fp8fn
-from fp8fn.cli import models, step
-from fp8fn.cli.app import app
+from fp8fn import parallel
+from fp8fn.cli import step
+from fp8fn.cli.batches import Batch, Batches
+from tests.cli.commands import (
+    SMALL,
+    TRAIN,
+    assert_refused,
+    curve,
+    metrics,
+    save_model,
+    tiny_run,
+    train,
+    train_on,
+)
+from tests.parallel.models import language_model
 from tests.support import assert_same, tiny_llama
 
-SMALL = ["--steps", "3", "--batch-size", "3", "--seq-len", "16"]
-
-
-@pytest.fixture(autouse=True)
-def _in_a_scratch_folder_with_short_samples(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(models, "BYTES_IN_SAMPLE", 4)
-
-
-def train(*args):
-    return CliRunner().invoke(app, ["train", *map(str, args)], catch_exceptions=False)
-
-
-def metrics(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-
-
-def save_model(folder, module=None, tokenizer=True):
-    (module or tiny_llama(max_position_embeddings=32)).save_pretrained(folder)
-    if tokenizer:
-        vocabulary = {word: i for i, word in enumerate(["<eos>", "<unk>", "the", "a", "of", "is"])}
-        words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
-        words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-        transformers.TokenizersBackend(tokenizer_object=words, eos_token="<eos>").save_pretrained(
-            folder
-        )
-    return folder
+TOLERANCE = 2e-2 if torch.cuda.is_available() else 1e-4  # activations are bf16 there
 
 
 def test_default_model_learns_and_reports(tmp_path):
     done = subprocess.run(
-        [sys.executable, "-m", "fp8fn", "train", "--steps", "30", "--seq-len", "32"],
+        [*TRAIN, "--steps", "30", "--seq-len", "32"],
         stdout=subprocess.PIPE,
         text=True,
         check=True,
@@ -62,24 +47,52 @@ def test_default_model_learns_and_reports(tmp_path):
     )
 
 
-def test_remat_and_uneven_accumulation_do_not_change_the_run(tmp_path):
-    def run(name, *flags):
-        assert train(*SMALL, "--recipe", "none", "--out", name, *flags).exit_code == 0
-        return [
-            value for row in metrics(tmp_path / name) for value in (row["loss"], row["grad_norm"])
-        ]
-
-    plain, tolerance = run("plain"), 2e-2 if torch.cuda.is_available() else 1e-4  # bf16 there
-    assert run("split", "--remat", "--accumulate", 2) == pytest.approx(plain, rel=tolerance)
-    assert run("seeded", "--seed", 1) != plain
+def test_default_model_trains_on_its_own_ranks_at_an_odd_length(tmp_path):
+    flags = ["--steps", "3", "--seq-len", "17", "--recipe", "none", "--out"]
+    subprocess.run([*TRAIN, *flags, "mesh", "--dp", "2", "--tp", "2"], check=True)
+    train_on(1, *flags, "single")
+    assert curve(tmp_path / "mesh") == pytest.approx(curve(tmp_path / "single"), rel=TOLERANCE)
 
 
-def test_model_from_a_folder_trains_on_json_lines_eager_and_compiled(tmp_path):
-    (tmp_path / "data.jsonl").write_text('{"text": "the end of a day is a start"}\n' * 20)
-    flags = ["--model", save_model(tmp_path / "model", tiny_llama(num_hidden_layers=1)), *SMALL]
-    flags += ["--data", "data.jsonl", "--recipe", "mxfp8", "--lr", 0.05]
-    assert train(*flags, "--out", "eager").exit_code == 0
-    assert train(*flags, "--out", "compiled", "--compile").exit_code == 0
+def test_mesh_remat_and_uneven_accumulation_do_not_change_the_run(tmp_path):
+    flags = [*tiny_run(tmp_path, language_model("qwen3", (4, 2))), "--recipe", "none"]
+    flags += ["--batch-size", 5, "--seq-len", 13]
+
+    def run(ranks, *more):
+        out = tmp_path / "_".join(map(str, ["run", *more]))
+        output = train_on(ranks, *flags, *more, "--out", out)
+        return [*curve(out), float(re.search("Held-out loss: (.*)", output)[1])]
+
+    expected = pytest.approx(run(1), rel=TOLERANCE)
+    assert run(1, "--remat", "--accumulate", 2) == expected
+    assert run(2, "--accumulate", 2) == expected  # --dp takes the job's ranks
+    assert run(3, "--cp", 3) == expected
+    assert run(4, "--tp", 2, "--cp", 2, "--remat") == expected
+    assert run(1, "--seed", 1) != expected
+
+
+def test_packed_records_have_the_loss_of_each_on_its_own():
+    module, documents = tiny_llama(), [[1, 2, 3], [4, 5, 6, 7, 8], [9, 10], [11] * 9]
+    batch = Batches(documents, "", batch_size=1, seq_len=9, seed=0)[0]
+    model = parallel.parallelize(module, parallel.make_mesh(dp=1), "none")
+    alone = [
+        F.cross_entropy(module(x[None, :-1]).logits[0], x[1:], reduction="none")
+        for x in map(torch.tensor, documents[:3])
+    ]
+    loss = step.make_loss(model)(*model.init(), step.my_share(model, batch))
+    assert_same(loss, torch.cat(alone).mean(), TOLERANCE)
+
+
+def test_model_from_a_folder_trains_eager_and_compiled(tmp_path):
+    flags = [
+        *tiny_run(tmp_path, tiny_llama(num_hidden_layers=1)),
+        "--recipe",
+        "mxfp8",
+        "--lr",
+        0.05,
+    ]
+    train_on(1, *flags, "--out", "eager")
+    train_on(1, *flags, "--out", "compiled", "--compile")
     eager, compiled = (
         [row["loss"] for row in metrics(tmp_path / n)] for n in ("eager", "compiled")
     )
@@ -87,15 +100,27 @@ def test_model_from_a_folder_trains_on_json_lines_eager_and_compiled(tmp_path):
     assert compiled == pytest.approx(eager, rel=5e-3)
 
 
+def test_weights_that_only_transformers_can_read_still_load(tmp_path):
+    flags = tiny_run(tmp_path, module := tiny_llama())
+    train_on(1, *flags, "--out", "plain")
+    (tmp_path / "model/model.safetensors").unlink()
+    torch.save(module.state_dict(), tmp_path / "model/pytorch_model.bin")
+    train_on(1, *flags, "--out", "pickled")
+    assert curve(tmp_path / "pickled") == curve(tmp_path / "plain")
+
+
 def test_non_finite_step_harms_neither_parameters_nor_state():
-    module = tiny_llama()
+    module, optimizer = tiny_llama(), step.make_optimizer(0.1)
     module.model.embed_tokens.weight.data[7] = math.inf
-    model, optimizer = fp8fn.transform(module, "delayed"), step.make_optimizer(0.1)
-    run = step.make_step(model, optimizer, accumulate=2, compile=False)
-    before, _, _ = run(
-        step.start(model, optimizer, torch.device("cpu")), torch.tensor([[1, 2, 3]] * 2)
+    model = parallel.parallelize(module, parallel.make_mesh(dp=1), "delayed")
+    run, (params, state) = (
+        step.make_step(model, optimizer, accumulate=2, compile=False),
+        model.init(),
     )
-    after, loss, _ = run(before, torch.tensor([[4, 5, 6], [4, 7, 6]]))
+    good, bad = torch.tensor([[1, 2, 3]] * 2), torch.tensor([[4, 5, 6], [4, 7, 6]])
+    now, _, _ = run(step.Training(params, state, optimizer.init(params)), Batch(good, good))
+    before = copy.deepcopy(now)
+    after, loss, _ = run(now, Batch(bad, bad))
     assert before.opt_state["step"] == 1
     assert loss.isnan()
     assert_same(after, before)
@@ -109,11 +134,6 @@ def test_skipped_steps_are_reported_in_valid_json(tmp_path):
     assert (rows[0]["skipped"], rows[-1]["skipped"], rows[-1]["grad_norm"]) == (False, True, None)
 
 
-def assert_refused(result, message):
-    assert result.exit_code == 1
-    assert re.search(f"^error: .*{message}.*$", result.stderr, re.M), result.stderr
-
-
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -124,6 +144,9 @@ def assert_refused(result, message):
         (["--model", "not an id"], "cannot load the model 'not an id'"),
         (["--model", "."], "cannot load the model '.'"),
         (["--accumulate", "9"], "--batch-size is only 8"),
+        (["--dp", "9"], "into 9 parts, but --batch-size is only 8"),
+        (["--tp", "3"], "tp=3 would cut .* 4 query heads and 2 key-value heads"),
+        (["--resume"], "--resume needs --out"),
         (["--lr", "nan"], "--lr must be finite"),
         (["--out", "short.txt"], "cannot write to short.txt"),
         (["--out", "old"], "old already holds a run"),

@@ -1,0 +1,70 @@
+"""The training loop, with its progress bar, metrics and saves."""
+
+import math
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from fp8fn.cli import UserError
+from fp8fn.cli.job import Job
+from fp8fn.cli.metrics import Metrics
+from fp8fn.cli.step import Step, Training
+
+
+def train(
+    job: Job,
+    step: Step,
+    now: Training,
+    done: int,
+    *,
+    save: Callable[[Training, int], None],
+    stop_signal: Callable[[], int],
+    metrics: Metrics | None,
+    console: Console,
+) -> tuple[Training, int]:
+    """Take the steps after `done`. Returns the result, and the signal that stopped it or 0."""
+    options, losses, saved, number, signal = job.options, [], done, done, 0
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, refresh_per_second=2) as progress:
+        task = progress.add_task("loss", total=max(options.steps, done), completed=done)
+        while number < options.steps and not (signal := stop_signal()):
+            number += 1
+            _seed(options.seed, number)
+            began = time.perf_counter()
+            now, *results = step(now, job.batches[number - 1])
+            loss, norm = map(float, results)
+            speed = options.batch_size * options.seq_len / (time.perf_counter() - began)
+            skipped = not (math.isfinite(loss) and math.isfinite(norm))
+            if metrics is not None:
+                metrics.write(
+                    step=number, loss=loss, grad_norm=norm, tokens_per_second=speed, skipped=skipped
+                )
+            if skipped:
+                console.print(f"Step {number} skipped: loss {loss:.4g}, gradient norm {norm:.4g}")
+            else:
+                losses.append(loss)
+            progress.update(task, advance=1, description=f"loss {loss:.4f}")
+            if not console.is_terminal and number % max(options.steps // 10, 1) == 0:
+                console.print(f"Step {number}/{options.steps}: loss {loss:.4f}")  # for log files
+            if options.save_every and number % options.save_every == 0:
+                save(now, saved := number)
+    if saved < number:
+        save(now, number)
+
+    if number > done and not losses:
+        raise UserError(f"all {number - done} steps were skipped, because none was finite.")
+    if len(losses) < number - done:
+        console.print(f"Skipped {number - done - len(losses)} of {number - done} steps.")
+    if losses:
+        console.print(f"Training loss: {losses[0]:.4f} at first, {losses[-1]:.4f} at last")
+    return now, signal
+
+
+def _seed(seed: int, step: int) -> None:
+    """Dropout depends on the step and the rank alone, so a resumed run draws the same numbers."""
+    entropy = [seed, step, torch.distributed.get_rank()]
+    torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))

@@ -1,0 +1,44 @@
+"""Turning Ctrl-C and SIGTERM into a request that every rank sees between two steps."""
+
+import contextlib
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from fp8fn import parallel
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Stop:
+    """A request to stop. Through the file `note`, it reaches the ranks that a process started."""
+
+    def __init__(self, note: Path | None = None) -> None:
+        self._note, self._signal = note, 0
+
+    @contextlib.contextmanager
+    def catching(self) -> Iterator[None]:
+        """Within this, a signal makes the request. A second Ctrl-C interrupts as usual."""
+
+        def request(number: int, _: object) -> None:
+            if self._signal and number == signal.SIGINT:
+                raise KeyboardInterrupt
+            self._signal = number
+            if self._note is not None:
+                self._note.write_bytes(bytes([number]))
+
+        before = [signal.signal(number, request) for number in _SIGNALS]
+        try:
+            yield
+        finally:
+            for number, handler in zip(_SIGNALS, before, strict=True):
+                signal.signal(number, handler)
+
+    def requested(self, mesh: DeviceMesh) -> int:
+        """The number of the signal that any rank got, or 0. Every rank must ask."""
+        noted = self._note.read_bytes() if self._note and self._note.exists() else b""
+        mine = torch.tensor(max(self._signal, *noted, 0), device=mesh.device_type)
+        return int(parallel.pmax(mine, mesh))

@@ -1,0 +1,124 @@
+import os
+import random
+import re
+import signal
+import subprocess
+import time
+
+import pytest
+import torch
+import transformers
+
+from fp8fn import checkpoint
+from fp8fn.cli import runs
+from tests.cli.commands import TRAIN, assert_refused, curve, fp8fn, tiny_run, train, train_on
+from tests.support import tiny_llama
+
+
+@pytest.fixture
+def flags(tmp_path):
+    module = tiny_llama(attention_dropout=0.1, tie_word_embeddings=True)
+    return [*tiny_run(tmp_path, module), "--recipe", "delayed", "--lr", 0.01]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_resumed_run_is_the_unbroken_one_bit_for_bit(flags, ranks, tmp_path):
+    train_on(ranks, *flags, "--steps", 6, "--out", "whole")
+    train_on(ranks, *flags, "--steps", 4, "--save-every", 3, "--out", "broken", "--resume")
+    (
+        runs.checkpoint_path(tmp_path / "broken", 4) / "fp8fn-checkpoint.json"
+    ).unlink()  # as if cut short
+    with (tmp_path / "broken/metrics.jsonl").open("a") as file:
+        file.write('{"step": 5, "lo')
+    output = train_on(ranks, *flags, "--steps", 6, "--out", "broken", "--resume")
+    assert "Resuming after step 3" in output
+    assert curve(tmp_path / "broken") == curve(tmp_path / "whole")
+    assert "Held-out loss" in train_on(ranks, *flags, "--steps", 6, "--out", "broken", "--resume")
+    assert curve(tmp_path / "broken") == curve(tmp_path / "whole")
+
+
+def test_resumes_on_another_mesh_and_under_another_recipe(tmp_path):
+    flags = [*tiny_run(tmp_path), "--lr", 0.01]
+    train_on(1, *flags, "--recipe", "none", "--steps", 4, "--out", "whole")
+    for steps, ranks, mesh in [(1, 2, []), (2, 3, []), (3, 2, ["--tp", 2]), (4, 1, [])]:
+        train_on(
+            ranks, *flags, *mesh, "--recipe", "none", "--steps", steps, "--out", "run", "--resume"
+        )
+    assert curve(tmp_path / "run") == pytest.approx(curve(tmp_path / "whole"), rel=1e-4)
+    output = train_on(1, *flags, "--recipe", "delayed", "--steps", 5, "--out", "run", "--resume")
+    assert "scale state starts fresh" in output
+    like = {"opt_state": checkpoint_like(tmp_path / "model")}
+    saved = checkpoint.load(runs.checkpoint_path(tmp_path / "run", 5), like, partial=True)
+    assert saved["opt_state"]["step"] == 5
+
+
+def checkpoint_like(model):
+    params = dict(transformers.AutoModelForCausalLM.from_pretrained(model).named_parameters())
+    return {"step": torch.tensor(0), "mean": params, "square": params}
+
+
+def test_keeps_the_newest_and_passes_over_a_damaged_one(flags, tmp_path):
+    flags, run = [*flags, "--out", "run", "--save-every", 2, "--keep", 2], tmp_path / "run"
+    train_on(1, *flags, "--steps", 7)
+    assert sorted(p.name for p in (run / "checkpoints").iterdir()) == [
+        "step-00000006",
+        "step-00000007",
+    ]
+    before = curve(run)
+    assert_refused(train(*flags), "already holds a run")
+    assert_refused(train(*flags, "--resume", "--seed", 1), "--seed was 0 and is now 1")
+
+    def damage(step):
+        file = next(runs.checkpoint_path(run, step).rglob("*.safetensors"))
+        file.write_bytes(file.read_bytes()[:-1] + b"\x7f")
+        return file.name
+
+    name = damage(7)
+    assert re.search(f"Passing over .*{name}", train_on(1, *flags, "--steps", 7, "--resume"))
+    damage(6), damage(7)
+    assert_refused(train(*flags, "--resume"), "every checkpoint in run is damaged")
+    assert curve(run) == before
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_signals_and_kills_leave_a_run_that_ends_like_an_unbroken_one(flags, ranks, tmp_path):
+    flags, lines = [*flags, "--dp", ranks, "--steps", 60], tmp_path / "run/metrics.jsonl"
+    command = [*TRAIN, *map(str, flags), "--out", "run", "--resume", "--keep", "2"]
+
+    threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())} if ranks == 1 else {}
+
+    def count():
+        return len(lines.read_bytes().splitlines()) if lines.exists() else 0
+
+    for number in (signal.SIGKILL, signal.SIGINT if ranks == 1 else signal.SIGTERM):
+        more = ["--save-every", "1"] if number == signal.SIGKILL else []  # so mostly inside a save
+        goal = count() + 3
+        with subprocess.Popen([*command, *more], env=os.environ | threads) as process:
+            while count() < goal and process.poll() is None:
+                time.sleep(0.002)
+            time.sleep(random.Random(ranks).uniform(0, 0.02))
+            process.send_signal(number)
+    assert process.returncode == 128 + number
+    assert runs.saved_steps(tmp_path / "run")[0] == count() < 60
+
+    flags += ["--steps", count() + 2]
+    train_on(ranks, *flags, "--out", "run", "--resume")
+    train_on(ranks, *flags, "--out", "whole")
+    assert curve(tmp_path / "run") == curve(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("format", ["hf", "compressed-tensors", "fine-grained"])
+def test_export_of_the_default_model_loads_in_transformers_with_its_tokenizer(format, tmp_path):
+    train_on(1, "--steps", 12, "--seq-len", 16, "--out", "run")
+    assert fp8fn("export", "run", "out", "--format", format).exit_code == 0
+    module = transformers.AutoModelForCausalLM.from_pretrained("out", use_kernels=False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("out")
+    tokens = tokenizer("the value of the name é", return_tensors="pt").input_ids
+    assert (
+        bytes(tokens[0].tolist()).decode()
+        == tokenizer.decode(tokens[0])
+        == "the value of the name é"
+    )
+    assert module(tokens[:, :-2], labels=tokens[:, :-2]).loss < 4  # 5.5 before training
+    assert_refused(fp8fn("export", "run", "out"), "out")
+    assert_refused(fp8fn("export", "absent", "other"), "absent holds no checkpoint")
