@@ -79,24 +79,26 @@ class Block:
     """Waits for one gather of its layers' weights, and starts the next block's before it runs."""
 
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self.prefetch()
-        self.receive()
-        for following in self.fp8_following:
-            following.prefetch()
+        inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        started = [
+            block.prefetch(inputs[0] if inputs else None) for block in (self, *self.fp8_following)
+        ]
+        self.receive(started[1] if self.fp8_following else None)
         try:
             return super().forward(*args, **kwargs)  # type: ignore[misc]
         finally:
             self.release()
 
-    def prefetch(self: Any) -> None:
+    def prefetch(self: Any, earlier: Tensor | None) -> Tensor:
         if self.fp8_pending is None:
             weights = [layer.stored() for layer in self.fp8_layers]
-            self.fp8_pending = _prefetch.start_gather(weights, self.fp8_dp)
+            self.fp8_pending = _prefetch.start_gather(weights, self.fp8_dp, earlier)
+        return self.fp8_pending
 
-    def receive(self: Any) -> None:
+    def receive(self: Any, following: Tensor | None = None) -> None:
         pending, self.fp8_pending = self.fp8_pending, None
         weights = [layer.stored() for layer in self.fp8_layers]
-        parts = _prefetch.finish_gather(pending, weights, self.fp8_dp)
+        parts = _prefetch.finish_gather(pending, weights, self.fp8_dp, following)
         for layer, part in zip(self.fp8_layers, parts, strict=True):
             layer.fp8_bytes = part
 

@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8fn._autograd import after
 from fp8fn.kernels import blocks, ops, scales
 from fp8fn.kernels.blocks import Block
 from fp8fn.kernels.formats import FORMATS, Cast
@@ -121,11 +120,12 @@ class Parcel:
         """The length of what `pack` returns, which is the same on every rank."""
         return sum(math.prod(shape) * dtype.itemsize for dtype, shape, _ in self._sections())
 
-    def pack(self) -> list[Tensor]:
-        """Bytes, to send end to end."""
+    def pack(self, earlier: Tensor | None = None) -> list[Tensor]:
+        """Bytes, to send end to end. A compiled graph makes them only after `earlier`."""
+        cast = dataclasses.replace(self, piece=_wire.not_before(self.piece, earlier)).cast()
         return [
             _to_bytes(_exponents(x) if dtype == torch.uint8 else x, shape)
-            for x, (dtype, shape, _) in zip(self.cast(), self._sections(), strict=False)
+            for x, (dtype, shape, _) in zip(cast, self._sections(), strict=False)
             if x is not None
         ]
 
@@ -144,14 +144,11 @@ class Parcel:
         return Operand(parts[0], _powers(parts[1]) if self.how.power_of_two else parts[1])
 
     def start_gather(self, earlier: Tensor | None = None) -> Callable[[], Operand]:
-        """A function that waits for the whole operand. A graph sends nothing before `earlier`."""
+        """A function that waits for the whole operand. `earlier` is as for `pack`."""
         axis = self.cut.axis
         if axis.size == 1:
             return self.cast
-        packed = torch.cat(self.pack())
-        if earlier is not None and _wire.is_traced(packed):
-            packed = after(packed, earlier)
-        pending = _wire.start_stack(packed, axis)
+        pending = _wire.start_stack(torch.cat(self.pack(earlier)), axis)
         return lambda: self.unpack(_wire.wait(pending, axis))
 
 

@@ -34,22 +34,26 @@ def find_amaxes(weights: Sequence[Stored]) -> tuple[Tensor | None, ...]:
 
 
 @torch.compiler.allow_in_graph
-def start_gather(weights: Sequence[Stored], axis: AxisConstants) -> Tensor:
-    """Start one gather of all these weights. The result is for `finish_gather`."""
+def start_gather(weights: Sequence[Stored], axis: AxisConstants, earlier: Tensor | None) -> Tensor:
+    """Start one gather of all these weights, once `earlier` exists. It is for `finish_gather`."""
 
-    def run(weights: Sequence[Stored]) -> Any:
-        packed = [part for parcel in _parcels(weights) for part in parcel.pack()]
+    def run(weights: Sequence[Stored], earlier: Tensor | None) -> Any:
+        packed = [part for parcel in _parcels(weights) for part in parcel.pack(earlier)]
         return [_wire.start_stack(torch.cat(packed), Axis(*axis))]
 
-    return _without_gradient(run, weights)[0]
+    return _without_gradient(run, weights, earlier)[0]
 
 
 @torch.compiler.allow_in_graph
 def finish_gather(
-    pending: Tensor, weights: Sequence[Stored], axis: AxisConstants
+    pending: Tensor, weights: Sequence[Stored], axis: AxisConstants, following: Tensor | None
 ) -> tuple[Tensor, ...]:
-    """For each weight, its bytes from every rank."""
-    (rows,) = _without_gradient(lambda x: [_wire.wait(x, Axis(*axis))], pending)
+    """For each weight, its bytes from every rank, once the `following` gather has been started."""
+
+    def run(pending: Tensor, following: Tensor | None) -> Any:
+        return [_wire.not_before(_wire.wait(pending, Axis(*axis)), following)]
+
+    (rows,) = _without_gradient(run, pending, following)
     return rows.split([parcel.nbytes for parcel in _parcels(weights)], dim=1)
 
 
@@ -60,14 +64,14 @@ def _parcels(weights: Sequence[Stored]) -> list[Parcel]:
     ]
 
 
-def _without_gradient(f: Callable[[Any], Sequence[Tensor | None]], tree: Any) -> Any:
-    """`f(tree)` on plain tensors, whatever function transforms are active."""
-    leaves, structure = torch_pytree.tree_flatten(tree)
+def _without_gradient(f: Callable[..., Sequence[Tensor | None]], *args: Any) -> Any:
+    """`f(*args)` on plain tensors, whatever function transforms are active."""
+    leaves, structure = torch_pytree.tree_flatten(args)
 
     def run(*tensors: Tensor) -> tuple[Tensor | None, ...]:
         remaining = iter(tensors)
         filled = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        return tuple(f(torch_pytree.tree_unflatten(filled, structure)))
+        return tuple(f(*torch_pytree.tree_unflatten(filled, structure)))
 
     return _Plain.apply(run, *(leaf.detach() for leaf in leaves if isinstance(leaf, Tensor)))
 

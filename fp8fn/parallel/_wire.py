@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fp8fn._autograd import after
 from fp8fn._internals import collectives
 from fp8fn.kernels.blocks import pad_to
 from fp8fn.parallel._mesh import Axis, Cut, resized
@@ -128,6 +129,11 @@ def _restore(x: Tensor, dtype: torch.dtype) -> Tensor:
 def is_traced(x: Tensor) -> bool:
     """Whether the compiler is tracing with `x`, which then has no values."""
     return type(x) not in (Tensor, torch.nn.Parameter)
+
+
+def not_before(x: Tensor, earlier: Tensor | None) -> Tensor:
+    """`x`, which a compiled graph has only after `earlier`. The compiler keeps no other order."""
+    return after(x, earlier) if earlier is not None and is_traced(x) else x
 
 
 @torch.library.custom_op("fp8fn::require", mutates_args=())

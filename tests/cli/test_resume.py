@@ -25,9 +25,7 @@ def flags(tmp_path):
 def test_resumed_run_is_the_unbroken_one_bit_for_bit(flags, ranks, tmp_path):
     train_on(ranks, *flags, "--steps", 6, "--out", "whole")
     train_on(ranks, *flags, "--steps", 4, "--save-every", 3, "--out", "broken", "--resume")
-    (
-        runs.checkpoint_path(tmp_path / "broken", 4) / "fp8fn-checkpoint.json"
-    ).unlink()  # as if cut short
+    (runs.checkpoint_path(tmp_path / "broken", 4) / "fp8fn-checkpoint.json").unlink()  # cut short
     with (tmp_path / "broken/metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "lo')
     output = train_on(ranks, *flags, "--steps", 6, "--out", "broken", "--resume")

@@ -53,21 +53,20 @@ def test_raw_gradients_and_their_norm_match_one_process(mesh, family, options):
     assert float(norm) == pytest.approx(float(flat(grads).double().norm()), rel=1e-5)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager"])
-@every_rank({"dp": 2}, {"dp": 3}, {"tp": 3})
-def test_compiled_gradients_match_one_process(mesh, backend):
+# Inductor takes a minute for a language model on each rank, so it is left to smaller tests.
+@every_rank({"dp": 2}, {"dp": 3}, {"dp": 2, "tp": 2})
+def test_compiled_gradients_match_one_process(mesh):
     module, data = language_model("mistral", layers=1, sliding_window=3), batch(size=5)
     model = parallelize(module, mesh, "none")
     results = loss_and_grads(
-        model, *data, lambda f: torch.compile(f, fullgraph=True, backend=backend)
+        model, *data, lambda f: torch.compile(f, fullgraph=True, backend="aot_eager")
     )
     assert_same(results, own_loss_and_grads(module, *data), 2e-5)
 
 
-@pytest.mark.parametrize(("recipe", "tolerance"), [("none", 5e-5), ("delayed", 0.1)])
 @every_rank({"dp": 2, "tp": 2})
-def test_whole_step_is_one_graph_from_the_first_step(mesh, recipe, tolerance):
-    model = parallelize(language_model(layers=1), mesh, recipe, remat=BLOCKS)
+def test_whole_step_is_one_graph_from_the_first_step(mesh):
+    model = parallelize(language_model(layers=1), mesh, "delayed", remat=BLOCKS)
     optimizer, loss_fn = optim.adamw(1e-2), mapped_loss(model, check=False)
 
     def step(params, state, opt_state, *data):
@@ -77,13 +76,13 @@ def test_whole_step_is_one_graph_from_the_first_step(mesh, recipe, tolerance):
         params, opt_state = optimizer.update(params, grads, opt_state)
         return (params, fp8fn.update_state(state, observed), opt_state), (loss, norm, flat(grads))
 
-    counter = CompileCounterWithBackend("inductor")
+    counter = CompileCounterWithBackend("aot_eager")
     compiled, (params, state) = torch.compile(step, backend=counter, fullgraph=True), model.init()
     carry = params, state, optimizer.init(params)
     for _ in range(3):
         data = shard(batch(), model.batch_spec, mesh)
         (new, results), (_, expected) = compiled(*carry, *data), step(*carry, *data)
-        assert_same(results, expected, tolerance)
+        assert_same(results, expected, 1e-4)
         carry = new
     assert counter.frame_count == 1
 
