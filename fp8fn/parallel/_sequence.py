@@ -93,7 +93,7 @@ def _shard(x: Tensor, constants: AxisConstants, dim: int, fill: float, inside: b
 
     def shares(ranks: Iterable[int]) -> Tensor:
         positions = [Share(length, axis.size, rank).positions(x.device) for rank in ranks]
-        return padded.index_select(dim, torch.cat(positions).clamp_max(length))
+        return _take(padded, dim, torch.cat(positions).clamp_max(length))
 
     if inside:  # where each rank holds only a term of a replicated cotangent
         return shares([axis.rank])
@@ -111,4 +111,10 @@ def _unshard(x: Tensor, constants: AxisConstants, dim: int, length: int, inside:
     chunk, position = x.shape[dim] // 2, torch.arange(length, device=x.device)
     index = position // chunk
     slot = torch.where(index < axis.size, 2 * index, 2 * (2 * axis.size - 1 - index) + 1)
-    return whole.index_select(dim, slot * chunk + position % chunk)
+    return _take(whole, dim, slot * chunk + position % chunk)
+
+
+def _take(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """`index_select`, whose own backward fails on dynamic shapes under torch.func in torch 2.11."""
+    where: list[slice | Tensor] = [*[slice(None)] * dim, index]
+    return x[tuple(where)].contiguous()
