@@ -22,7 +22,13 @@ class Route:
         self, x: Tensor, straight: Need | None, transposed: Need | None, bins: Tensor | None
     ) -> Casts:
         """What `prepare` gives for X."""
-        return prepare(x, straight, transposed, bins)
+        return prepare(
+            x, straight, transposed, bins, self.agreed_amax("x", x, straight, transposed)
+        )
+
+    def agreed_amax(self, name: str, x: Tensor, *needs: Need | None) -> Tensor | None:
+        """The amax of "x" or "grad", if that is a part of a tensor whose amax must be used."""
+        return None
 
     def input_t(self, kept: Operand, need: Need | None, grad: Tensor) -> Operand:
         """The transpose of X in backward, from what forward kept."""
@@ -56,7 +62,10 @@ class Route:
         self, grad: Tensor, straight: Matmul | None, transposed: Matmul | None, bins: Tensor | None
     ) -> tuple[Operand, Operand, Tensor | None]:
         """G and its transpose for those of the two matmuls that will run, and its amax."""
-        a, b, amax = prepare(grad, straight and straight.a, transposed and transposed.a, bins)
+        first, second = (None if matmul is None else matmul.a for matmul in (straight, transposed))
+        a, b, amax = prepare(
+            grad, first, second, bins, self.agreed_amax("grad", grad, first, second)
+        )
         return a or Operand(grad), b or Operand(grad.mT), amax
 
     def output(self, y: Tensor) -> Tensor:

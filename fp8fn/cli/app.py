@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -71,7 +71,9 @@ def train(
     ] = False,
 ) -> None:
     """Train or fine-tune a causal language model in FP8."""
-    flags = locals() | {"lr": lr if lr is not None else 3e-3 if model is None else 1e-4}
+    flags: dict[str, Any] = locals() | {
+        "lr": lr if lr is not None else 3e-3 if model is None else 1e-4
+    }
     with _reporting_mistakes():
         options = Options(**flags)
         from fp8fn.cli.train import run  # importing transformers takes seconds

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from fp8fn.kernels import attention
 from fp8fn.kernels.attention import Kernel, Scores, wide
-from fp8fn.kernels.ops import _operator
+from fp8fn.kernels.ops import operator
 from fp8fn.kernels.targets import target_of
 from fp8fn.kernels.zigzag import Band, Share
 
@@ -35,7 +35,7 @@ def _fake_attend(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape, dtype=dtype), q.new_empty((*q.shape[:3], 1), dtype=dtype)
 
 
-@_operator(_fake_attend)
+@operator(_fake_attend)
 def attend(
     q: Tensor, kv: Tensor, documents: Tensor | None, where: list[int], band: list[int],
     scale: float | None, out: Tensor | None, lse: Tensor | None, under_way: list[Tensor],
@@ -56,7 +56,7 @@ def _fake_attend_backward(q: Tensor, kv: Tensor, *_: Any) -> tuple[Tensor, Tenso
     return q.new_empty(q.shape, dtype=wide(q.dtype)), q.new_empty(kv.shape, dtype=wide(q.dtype))
 
 
-@_operator(_fake_attend_backward)
+@operator(_fake_attend_backward)
 def attend_backward(
     q: Tensor, kv: Tensor, documents: Tensor | None, where: list[int], band: list[int],
     scale: float | None, out: Tensor, lse: Tensor, grad: Tensor, dq: Tensor | None,

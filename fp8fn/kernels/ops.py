@@ -21,21 +21,23 @@ R = TypeVar("R")
 ROW_MAJOR, COLUMN_MAJOR, VALUES = range(3)
 
 
-def _operator(fake: Callable[..., object]) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def operator(fake: Callable[..., object]) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Register a function as an operator, with `fake` for the shapes of its results.
 
     Meta tensors go through the function itself, so that they meet every check on its route.
     """
 
     def register(function: Callable[P, R]) -> Callable[P, R]:
-        operator = torch.library.custom_op(f"fp8fn::{function.__name__}", function, mutates_args=())
-        operator.register_fake(fake)
+        registered = torch.library.custom_op(
+            f"fp8fn::{function.__name__}", function, mutates_args=()
+        )
+        registered.register_fake(fake)
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
             first = args[0]
             assert isinstance(first, Tensor)
-            return (function if first.is_meta else operator)(*args, **kwargs)
+            return (function if first.is_meta else registered)(*args, **kwargs)
 
         return call
 
@@ -59,7 +61,7 @@ def _fake_cast(
     return results
 
 
-@_operator(_fake_cast)
+@operator(_fake_cast)
 def cast(
     x: Tensor,
     dtype: torch.dtype,
@@ -115,7 +117,7 @@ def _triton_cast(
     return triton_casts.cast(x, dtype, power_of_two, pair, bins, amax)
 
 
-@_operator(lambda x, block, triton: x.new_empty(blocks.grid(x.shape, block), dtype=torch.float32))
+@operator(lambda x, block, triton: x.new_empty(blocks.grid(x.shape, block), dtype=torch.float32))
 def amax(x: Tensor, block: list[int], triton: bool) -> Tensor:
     """The largest magnitude of each block."""
     if triton and x.numel():
@@ -126,13 +128,13 @@ def amax(x: Tensor, block: list[int], triton: bool) -> Tensor:
     return blocks.amax(blocks.tile(x, tuple(block))).contiguous()
 
 
-@_operator(lambda x, scale, dtype, block: x.new_empty(x.shape, dtype=dtype))
+@operator(lambda x, scale, dtype, block: x.new_empty(x.shape, dtype=dtype))
 def cast_at(x: Tensor, scale: Tensor, dtype: torch.dtype, block: list[int]) -> Tensor:
     """FP8 data for a given grid of scales."""
     return reference.cast_at(x, scale, dtype, tuple(block))
 
 
-@_operator(lambda data, scale, block, dtype: data.new_empty(data.shape, dtype=dtype))
+@operator(lambda data, scale, block, dtype: data.new_empty(data.shape, dtype=dtype))
 def decode(data: Tensor, scale: Tensor, block: list[int], dtype: torch.dtype) -> Tensor:
     """data * scale in `dtype`. A finite value that rounding pushed past its range saturates."""
     values = emulation.decode(data, scale, tuple(block))
@@ -143,7 +145,7 @@ def decode(data: Tensor, scale: Tensor, block: list[int], dtype: torch.dtype) ->
     return values.to(dtype)
 
 
-@_operator(lambda amax, dtype: amax.new_empty(scales.BINS))
+@operator(lambda amax, dtype: amax.new_empty(scales.BINS))
 def observe(amax: Tensor, dtype: torch.dtype) -> Tensor:
     """The observation of a tensor with this amax."""
     return scales.observe(amax, dtype)
@@ -156,7 +158,7 @@ def _fake_matmul(
     return a.new_empty((a.shape[0], b.shape[0]), dtype=out_dtype)
 
 
-@_operator(_fake_matmul)
+@operator(_fake_matmul)
 def matmul(
     a: Tensor,
     b: Tensor,

@@ -165,7 +165,8 @@ def find_amax(x: Tensor, wanted: list[Block], bins: Tensor | None) -> list[Tenso
     grids = [x.new_zeros(blocks.grid(x.shape, block), dtype=torch.float32) for block in wanted]
     _launch(
         amax_kernel,
-        *(x, *x.shape, x.stride(0), bins),
+        x,
+        *(*x.shape, x.stride(0), bins),
         *(_as(grid, torch.int32) for grid in (*grids, None)[:2]),
         *(_SPANS[block] for block in (*wanted, None)[:2]),
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fp8fn._route import Casts, Ready, Route
+from fp8fn._route import Ready, Route
 from fp8fn.kernels import blocks, ops
 from fp8fn.kernels.matmul import Matmul, Need, Operand, prepare, transpose
 from fp8fn.parallel import _wire
@@ -28,12 +28,6 @@ class MeshRoute(Route):
     style: str = ""
     tokens: Cut | None = None
     batch: tuple[int, ...] = ()
-
-    def input(
-        self, x: Tensor, straight: Need | None, transposed: Need | None, bins: Tensor | None
-    ) -> Casts:
-        amax = self._agreed_amax(x, straight, transposed) if self.style == "row" else None
-        return prepare(x, straight, transposed, bins, amax)
 
     def input_t(self, kept: Operand, need: Need | None, grad: Tensor) -> Operand:
         if self.style != "column" or self.tokens is None or kept.scale is not None:
@@ -79,16 +73,14 @@ class MeshRoute(Route):
     def grad(
         self, grad: Tensor, straight: Matmul | None, transposed: Matmul | None, bins: Tensor | None
     ) -> tuple[Operand, Operand, Tensor | None]:
-        first, second = (None if matmul is None else matmul.a for matmul in (straight, transposed))
         if self.style == "row" and self.tokens is not None:
+            first, second = (None if m is None else m.a for m in (straight, transposed))
             piece = grad.reshape(*self.batch, self.tokens.length, grad.shape[-1])
             if first and travels_in_fp8(first) and (not transposed or can_recast(first, second)):
                 whole, amax = gather_tokens(piece, self.tokens, first, bins)
                 return whole, transpose(whole, first, second) if second else whole, amax
             grad = _wire.gather(piece, self.tokens).flatten(0, -2)
-        amax = self._agreed_amax(grad, first, second) if self.style == "column" else None
-        a, b, amax = prepare(grad, first, second, bins, amax)
-        return a or Operand(grad), b or Operand(grad.mT), amax
+        return super().grad(grad, straight, transposed, bins)
 
     def output(self, y: Tensor) -> Tensor:
         if self.style != "row" or self.tokens is None:
@@ -99,10 +91,10 @@ class MeshRoute(Route):
     def grad_weight(self, grad: Tensor) -> Callable[[], Tensor]:
         return _wire.start_scatter(grad, self.stored)
 
-    def _agreed_amax(self, x: Tensor, *needs: Need | None) -> Tensor | None:
-        """The amax of a tensor that is cut over `tp`, if the values depend on it."""
+    def agreed_amax(self, name: str, x: Tensor, *needs: Need | None) -> Tensor | None:
+        is_part = self.tp.size > 1 and (self.style, name) in (("row", "x"), ("column", "grad"))
         wanted = [need for need in needs if need is not None]
-        if self.tp.size == 1 or not wanted or not all(map(_depends_on_whole, wanted)):
+        if not is_part or not wanted or not all(map(_depends_on_whole, wanted)):
             return None
         return agree([ops.amax(x, list(blocks.TENSOR), wanted[0].triton)], self.tp)[0]
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fp8fn.kernels import blocks, ops
-from fp8fn.kernels.ops import _operator
+from fp8fn.kernels.ops import operator
 from fp8fn.kernels.targets import target_of
 from fp8fn.kernels.zigzag import Share
 from fp8fn.parallel._mesh import Axis
@@ -37,7 +37,7 @@ def _fake_encode(kv: Tensor, bins: list[Tensor], *_: object) -> Tensor:
     return kv.new_empty(kv.numel() + (2 if bins else math.prod(kv.shape[:-1])), dtype=torch.uint8)
 
 
-@_operator(_fake_encode)
+@operator(_fake_encode)
 def encode_message(kv: Tensor, bins: list[Tensor], amaxes: list[Tensor], triton: bool) -> Tensor:
     block = list(blocks.TENSOR if bins else blocks.ROW)
     datas, scales = [], []
@@ -49,7 +49,7 @@ def encode_message(kv: Tensor, bins: list[Tensor], amaxes: list[Tensor], triton:
     return torch.cat([x.view(torch.uint8).flatten() for x in datas + scales])
 
 
-@_operator(lambda message, shape, dtype: message.new_empty(shape, dtype=dtype))
+@operator(lambda message, shape, dtype: message.new_empty(shape, dtype=dtype))
 def decode_message(message: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
     """The keys stacked on the values, which have `shape` together."""
     count = math.prod(shape)
