@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 from transformers import LlamaForCausalLM, TokenizersBackend  # noqa: F401
 
-import fp8fn.cli.train  # noqa: F401
+import fp8fn.cli.train
 from fp8fn.cli.app import app
 from fp8fn.parallel._mesh import join, loopback_settings
 

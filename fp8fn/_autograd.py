@@ -1,6 +1,6 @@
 """What the library's `autograd.Function`s have in common.
 
-Each is applied from a function marked `torch.compiler.allow_in_graph`. Without that mark,
+Each is applied from a function marked `in_graph`. Without that mark,
 `torch.compile(torch.func.grad(f))` silently ignores the backward of a Function that is applied
 directly to a differentiated input. Such a function may take only tensors and plain constants.
 """
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8fn._internals import is_tracked
+from fp8fn._internals import in_graph, is_tracked
 
 
 class PerExample(torch.autograd.Function):
@@ -19,6 +19,11 @@ class PerExample(torch.autograd.Function):
 
     So each example gets its own scales, and kernels only ever see plain tensors.
     """
+
+    @classmethod
+    @torch.compiler.disable  # after a graph break, Dynamo would also look into backward
+    def apply(cls, *args: Any) -> Any:  # type: ignore[override]
+        return super().apply(*args)
 
     @classmethod
     def vmap(cls, info: Any, in_dims: Sequence[Any], *args: Any) -> Any:  # type: ignore[override]
@@ -96,7 +101,7 @@ class _Seal(torch.autograd.Function):
     backward = Final.backward
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def seal(grads: Sequence[Tensor], sources: Sequence[Tensor]) -> Sequence[Tensor]:
     """`grads`, which were computed without a graph, made to raise if they are differentiated.
 

@@ -1,13 +1,15 @@
 """Every use of a private interface of torch or optree, in one place."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import optree
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
 from torch.utils import _pytree as torch_pytree
@@ -18,6 +20,7 @@ __all__ = [
     "call_as_graph",
     "collectives",
     "fused_attention",
+    "in_graph",
     "is_tracked",
     "levels",
     "parameters",
@@ -25,6 +28,9 @@ __all__ = [
     "torch_pytree",
     "version",
 ]
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 # The operators behind torch's functional collectives, whose wrappers raise under torch.func.
 collectives = torch.ops._c10d_functional
@@ -89,6 +95,21 @@ def version(x: Tensor) -> int | None:
 def parameters(op: Any) -> list[tuple[str, Any]]:
     """The name and default value of each of an operator's parameters."""
     return [(argument.name, argument.default_value) for argument in op._schema.arguments]
+
+
+def in_graph(f: Callable[P, R]) -> Callable[P, R]:
+    """`f` as one node of Dynamo's graph. Its arguments must be tensors and plain constants.
+
+    After a graph break it runs as plain Python, where Dynamo would compile it bit by bit.
+    """
+    unseen = torch.compiler.disable(f)
+
+    @functools.wraps(f)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        return unseen(*args, **kwargs)
+
+    skip_code(call.__code__)
+    return torch.compiler.allow_in_graph(call)
 
 
 def call_as_graph(

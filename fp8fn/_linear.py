@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fp8fn._autograd import Final, PerExample
 from fp8fn._checks import check_same_device, check_source
-from fp8fn._internals import is_tracked, version
+from fp8fn._internals import in_graph, is_tracked, version
 from fp8fn._plan import Plan, make_plan
 from fp8fn._recipe import Recipe, from_constants, quantizes, resolve, to_constants
 from fp8fn._route import LOCAL, NOT_READY, Ready, Route
@@ -130,7 +130,7 @@ class _Call:
     keep_weight: bool
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def _linear(
     x: Tensor, weight: Tensor, bins: Bins, scope: Tensor | None, recipe: tuple[Any, ...]
 ) -> Tensor:
@@ -153,7 +153,7 @@ def routed_linear(
     ready: Ready = NOT_READY,
     casts: Sequence[Tensor | None] = (),
 ) -> Tensor:
-    """The layer's result as a matrix. Call it from a function that is marked `allow_in_graph`.
+    """The layer's result as a matrix. Call it from a function that is marked `in_graph`.
 
     `ready` is for `route.weight`. With `casts`, as `_Linear` makes them, `x` is not read.
     """

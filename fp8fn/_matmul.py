@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fp8fn._autograd import Final, PerExample
 from fp8fn._checks import check_same_device
-from fp8fn._internals import is_tracked
+from fp8fn._internals import in_graph, is_tracked
 from fp8fn._plan import Plan, make_plan
 from fp8fn._quantized import Quantized, check_quantized, extents
 from fp8fn._recipe import Recipe
@@ -105,7 +105,7 @@ def _plan(x: Cast, weight: Cast, delayed: bool, device: torch.device) -> Plan:
     return make_plan(recipe, target_of(device), delayed_grad=delayed)
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def _scaled_matmul(
     a: tuple[Any, ...], b: tuple[Any, ...], bins: Tensor | None, out_dtype: torch.dtype
 ) -> Tensor:

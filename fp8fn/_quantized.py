@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fp8fn._autograd import PerExample
 from fp8fn._checks import as_block, check_format, check_same_device, check_source
-from fp8fn._internals import register_dataclass
+from fp8fn._internals import in_graph, register_dataclass
 from fp8fn._state import ScaleState, bins_of
 from fp8fn.kernels import blocks, ops, scales
 from fp8fn.kernels.blocks import Block
@@ -144,7 +144,7 @@ def _extents(block: Block, ndim: int) -> Block:
     return (1,) * (ndim - len(block)) + block
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def _quantize(
     x: Tensor,
     bins: Tensor | None,
@@ -205,7 +205,7 @@ class _Quantize(PerExample):
         return None, grad, observed.clone() if ctx.needs_input_grad[2] else None, None
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def _dequantize(
     data: Tensor, scale: Tensor, carrier: Tensor, block: Block, dtype: torch.dtype
 ) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fp8fn._autograd import after
 from fp8fn._checks import some
+from fp8fn._internals import in_graph
 from fp8fn.parallel import _wire
 from fp8fn.parallel._linear_maps import LinearMap
 from fp8fn.parallel._mesh import Axis, AxisConstants
@@ -22,7 +23,7 @@ def checked(name: str, leaves: list[Leaf], axes: list[AxisConstants], device: st
     return _checked(name, paths, [leaf.tensor for leaf in leaves], layouts, axes, device)
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def _checked(
     name: str,
     paths: list[str],

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from fp8fn._internals import is_tracked
+from fp8fn._internals import in_graph, is_tracked
 from fp8fn.parallel._linear_maps import (
     Exchange,
     Gather,
@@ -87,14 +87,14 @@ def _summable(where: str, x: Tensor) -> Tensor:
     return x
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def sum_over(x: Tensor, axes: Sequence[AxisConstants]) -> Tensor:
     for axis in axes:
         x = Reduce(Axis(*axis))(x)
     return x
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def max_over(x: Tensor, axes: Sequence[AxisConstants]) -> Tensor:
     value = x.detach()
     # NaN travels as a flag beside the values, because gloo's max drops it.
@@ -110,7 +110,7 @@ def max_over(x: Tensor, axes: Sequence[AxisConstants]) -> Tensor:
     return top + carrier / count.detach().clamp_min(1)
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def _send(x: Tensor, axis: AxisConstants, to: int | None, source: int | None) -> Tensor:
     measure = Measure(
         Axis(*axis), "ppermute: in compiled code, x must have one shape on all ranks."
@@ -119,19 +119,19 @@ def _send(x: Tensor, axis: AxisConstants, to: int | None, source: int | None) ->
     return Send(measure.axis, to, source, x.shape if source is None else measure.shapes[source])(x)
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def gather_over(x: Tensor, axis: AxisConstants, dim: int, size: int | None) -> Tensor:
     x, cut = find_cut("all_gather", x, Axis(*axis), dim, size)
     return Gather(cut)(x)
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def scatter_over(x: Tensor, axis: AxisConstants, dim: int) -> Tensor:
     dim = dim_of("psum_scatter", x, dim)
     return Scatter(Cut(Axis(*axis), dim, x.shape[dim]))(x)
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def _exchange(
     x: Tensor, axis: AxisConstants, split_dim: int, concat_dim: int, size: int | None
 ) -> Tensor:

@@ -8,6 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fp8fn._autograd import PerExample
 from fp8fn._checks import as_block, check_format, check_same_device, check_source
+from fp8fn._internals import in_graph
 from fp8fn._quantized import Quantized, full_block
 from fp8fn._state import ScaleState, bins_of
 from fp8fn.kernels import ops
@@ -52,7 +53,7 @@ def all_gather_fp8(
     return Quantized(data, scale, carrier, block, power_of_two)
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def _gather(
     x: Tensor, bins: Tensor | None, axis: AxisConstants, dim: int, size: int | None, how: Any
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from fp8fn._autograd import PerExample
-from fp8fn._internals import is_tracked
+from fp8fn._internals import in_graph, is_tracked
 from fp8fn._linear import (
     Bins,
     add_bias,
@@ -90,7 +90,7 @@ def route_at(place: Place, tokens: Cut | None = None, batch: Sequence[int] = ())
     return MeshRoute(Cut(Axis(*axis), dim, size), Axis(*tp), style, tokens, tuple(batch))
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def mesh_linear(
     x: Tensor,
     weight: Tensor,
@@ -123,7 +123,7 @@ def mesh_linear(
     return Reduce(route.tp)(y) if route.style == "row" and not scatter else y
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def gather_input(
     x: Tensor,
     bins: Tensor | None,

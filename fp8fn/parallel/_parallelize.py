@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fp8fn import _skeleton
-from fp8fn._internals import is_tracked
+from fp8fn._internals import in_graph, is_tracked
 from fp8fn._recipe import Recipe, quantizes, resolve
 from fp8fn._selection import Globs
 from fp8fn._state import Device
@@ -226,7 +226,7 @@ def _sequence(args: Any, kwargs: Any) -> Tensor:
     return x.new_empty((x.shape[-2 if x.is_floating_point() else -1], 0), dtype=torch.uint8)
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def _refuse_gradients(tensors: list[Tensor]) -> Tensor:
     if any(map(is_tracked, tensors)):
         raise ValueError(

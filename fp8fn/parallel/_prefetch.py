@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fp8fn._autograd import PerExample
-from fp8fn._internals import torch_pytree
+from fp8fn._internals import in_graph, torch_pytree
 from fp8fn._linear import plan_for
 from fp8fn.parallel import _wire
 from fp8fn.parallel._mesh import Axis, AxisConstants
@@ -19,7 +19,7 @@ from fp8fn.parallel._parcels import Parcel
 Stored = tuple[Tensor, Tensor | None, Tensor | None, tuple[Any, ...], Place]
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def find_amaxes(weights: Sequence[Stored]) -> tuple[Tensor | None, ...]:
     """For each weight in turn, the shared amaxes of its casts for forward and for backward."""
 
@@ -33,7 +33,7 @@ def find_amaxes(weights: Sequence[Stored]) -> tuple[Tensor | None, ...]:
     return _without_gradient(run, weights)
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def start_gather(weights: Sequence[Stored], axis: AxisConstants, earlier: Tensor | None) -> Tensor:
     """Start one gather of all these weights, once `earlier` exists. It is for `finish_gather`."""
 
@@ -44,7 +44,7 @@ def start_gather(weights: Sequence[Stored], axis: AxisConstants, earlier: Tensor
     return _without_gradient(run, weights, earlier)[0]
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def finish_gather(
     pending: Tensor, weights: Sequence[Stored], axis: AxisConstants, following: Tensor | None
 ) -> tuple[Tensor, ...]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from fp8fn import optim
+from fp8fn._internals import in_graph
 from fp8fn.parallel._collectives import sum_over
 from fp8fn.parallel._linear_maps import Reduce, find_cut
 from fp8fn.parallel._mesh import ALONE, Axis, AxisConstants, axes_of, axis_of
@@ -48,7 +49,7 @@ def cross_entropy(
     return mean_cross_entropy(logits, labels, token_axes, axis, size, ignore_index)
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def mean_cross_entropy(
     logits: Tensor,
     labels: Tensor,

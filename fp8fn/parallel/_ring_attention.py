@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from fp8fn._checks import check_same_device, check_source
+from fp8fn._internals import in_graph
 from fp8fn._state import ScaleState, bins_of
 from fp8fn.kernels.zigzag import Band
 from fp8fn.parallel._mesh import Axis, AxisConstants, axis_of
@@ -80,7 +81,7 @@ def ring_attention_over(
     return _attend(q, k, v, documents, bins, axis, length, causal, window, scale, fp8)
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None, bins: list[Tensor],
     axis: AxisConstants, length: int, causal: bool, window: int | None, scale: float | None,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from fp8fn._internals import in_graph
 from fp8fn.kernels.zigzag import Share
 from fp8fn.parallel._linear_maps import Gather, Keep, dim_of
 from fp8fn.parallel._mesh import Axis, AxisConstants, Cut, axis_of, resized
@@ -83,7 +84,7 @@ def _check_fill(fill: Any, dtype: torch.dtype) -> None:
         raise ValueError(f"shard_sequence: x is {dtype}, which cannot hold the fill {fill}.")
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def _shard(x: Tensor, constants: AxisConstants, dim: int, fill: float, inside: bool) -> Tensor:
     axis, length = Axis(*constants), x.shape[dim]
     if axis.size == 1:
@@ -102,7 +103,7 @@ def _shard(x: Tensor, constants: AxisConstants, dim: int, fill: float, inside: b
     return mine.clone(memory_format=torch.contiguous_format)
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def _unshard(x: Tensor, constants: AxisConstants, dim: int, length: int, inside: bool) -> Tensor:
     axis = Axis(*constants)
     if axis.size == 1:

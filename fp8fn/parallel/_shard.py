@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from fp8fn._internals import torch_pytree
+from fp8fn._internals import in_graph, torch_pytree
 from fp8fn._quantized import Quantized, extents
 from fp8fn.parallel import _wire
 from fp8fn.parallel._linear_maps import Carry, Gather, Keep, find_cut
@@ -104,7 +104,7 @@ def check_blocks(where: str, tree: Any, leaves: list[Leaf]) -> None:
                         )
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def _piece(x: Tensor, layout: Layout, inside: tuple[str, ...], device: str) -> Tensor:
     for dim, axes in enumerate(layout):
         for axis in axes:
@@ -117,7 +117,7 @@ def _piece(x: Tensor, layout: Layout, inside: tuple[str, ...], device: str) -> T
     return x.to(device, copy=True, memory_format=torch.contiguous_format)
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def _whole(
     where: str, x: Tensor, layout: Layout, shape: Any, inside: tuple[str, ...], hollow: bool
 ) -> Tensor:

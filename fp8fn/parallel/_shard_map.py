@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from fp8fn._autograd import PerExample
-from fp8fn._internals import is_tracked, levels
+from fp8fn._internals import in_graph, is_tracked, levels
 from fp8fn._replay import ENCLOSING
 from fp8fn.parallel import _agreement, _wire
 from fp8fn.parallel._mesh import Axis, AxisConstants, axes_of
@@ -86,7 +86,7 @@ def _replace(tensors: Sequence[Tensor], at: Sequence[int], new: Sequence[Tensor]
     return [changed.get(index, x) for index, x in enumerate(tensors)]
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def _enter(tensors: Sequence[Tensor], axes: Omitted) -> list[Tensor]:
     """The inputs of the body, and then a token for `_leave`."""
     at = [index for index, x in enumerate(tensors) if is_tracked(x)]
@@ -96,7 +96,7 @@ def _enter(tensors: Sequence[Tensor], axes: Omitted) -> list[Tensor]:
     return [*_replace(tensors, at, entered), token]
 
 
-@torch.compiler.allow_in_graph
+@in_graph
 def _leave(tensors: Sequence[Tensor], axes: Omitted, token: Tensor) -> list[Tensor]:
     at = [index for index, x in enumerate(tensors) if is_tracked(x)]
     if not at:
