@@ -53,7 +53,8 @@ def shard_map(
                 f"shard_map: in_specs has {len(in_specs)} entries, but the call has {len(args)} "
                 "arguments."
             )
-        entered, args = cross("args", args, in_specs, _enter)
+        border = cross if torch.compiler.is_compiling() else torch.compiler.disable(cross)
+        entered, args = border("args", args, in_specs, _enter)
         # After a graph break inside `try`, Dynamo leaves this whole frame to Python. So `_leave`
         # always sees the autograd graph from end to end.
         try:
@@ -62,8 +63,7 @@ def shard_map(
         finally:
             for _ in names:
                 ENCLOSING.pop()
-        leave = cross if torch.compiler.is_compiling() else torch.compiler.disable(cross)
-        return leave("result", result, out_specs, _leave, entered[-1])[1]
+        return border("result", result, out_specs, _leave, entered[-1])[1]
 
     def cross(name: str, tree: Any, specs: Any, rule: Any, *token: Tensor) -> Any:
         leaves, rebuild = match("shard_map", name, tree, specs, axes)

@@ -10,7 +10,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import fp8fn
-from fp8fn import optim, value_and_grad
+from fp8fn import checkpoint, optim, value_and_grad
 from fp8fn import parallel as par
 from fp8fn.parallel import P, parallelize, shard, shard_map, unshard
 from tests.parallel.models import (
@@ -103,21 +103,39 @@ def test_sequence_parallel_block_is_recomputed_and_compiled_under_every_recipe(m
     assert_same((results[0], flat(results[1])), (loss, flat(grads)), 1e-3)
 
 
+class Breaks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        hidden = self.up(x).relu()
+        torch._dynamo.graph_break()
+        return x + self.down(hidden)
+
+
 @pytest.mark.parametrize("inside", [True, False], ids=["grad inside", "backward outside"])
 @every_rank({"dp": 2}, {"tp": 2})
 def test_graph_break_in_the_model_gives_the_same_numbers(mesh, inside):
-    module, data = language_model(layers=1), batch()
-    module.model.layers[0].mlp.act_fn.register_forward_hook(lambda *_: torch._dynamo.graph_break())
-    model = parallelize(module, mesh, "delayed")
-    _, expected = loss_and_grads(model, *data)
+    plan = (
+        {"0": "split", "*.up": "column", "*.down": "row"} if "tp" in mesh.mesh_dim_names else None
+    )
+    model = parallelize(nn.Sequential(Breaks()), mesh, "delayed", plan=plan)
+    (params, state), x = model.init(), shard(torch.randn(2, 5, 8), model.batch_spec, mesh)
+    loss = shard_map(
+        lambda params, x: par.psum(model.apply(params, state, x).square().sum(), mesh),
+        mesh,
+        (model.specs, model.batch_spec),
+        P(),
+    )
+    _, expected = value_and_grad(loss)(params, x)
     if inside:
-        _, grads = loss_and_grads(model, *data, lambda f: torch.compile(f, backend="aot_eager"))
+        _, grads = torch.compile(value_and_grad(loss), backend="aot_eager")(params, x)
     else:
-        (params, state), pieces = model.init(), shard(data, model.batch_spec, mesh)
         params = {name: param.requires_grad_() for name, param in params.items()}
-        torch.compile(mapped_loss(model), backend="aot_eager")(params, state, *pieces).backward()
-        grads = unshard({name: p.grad for name, p in params.items()}, model.specs, mesh)
-    assert_same(grads, expected, 1e-5)
+        torch.compile(loss, backend="aot_eager")(params, x).backward()
+        grads = {name: param.grad for name, param in params.items()}
+    assert_same(grads, expected, 1e-6)
 
 
 @every_rank({"dp": 4})
@@ -251,3 +269,26 @@ def test_what_does_not_fit_is_refused_with_the_numbers(mesh):
         model.apply(params, state, tokens, logits_to_keep=1)
     with pytest.raises(IndexError):
         model.apply(params, state, tokens + 50)
+
+
+@every_rank({"dp": 1}, {"dp": 2})
+def test_tied_model_from_the_meta_device_resumes_bit_for_bit(mesh, tmp_path):
+    with torch.device("meta"):
+        module = language_model()
+    model, optimizer = parallelize(module, mesh, "delayed"), optim.adamw(1e-2)
+    params, _ = checkpoint.from_seed(module, 0, model.specs, mesh)
+    assert "lm_head.weight" not in params
+    specs = (model.specs, P(), {"step": P(), "mean": model.specs, "square": model.specs})
+    data = shard(batch(), model.batch_spec, mesh)
+
+    def step(params, state, opt_state):
+        _, (grads, observed) = value_and_grad(mapped_loss(model), (0, 1))(params, state, *data)
+        params, opt_state = optimizer.update(params, grads, opt_state)
+        return params, fp8fn.update_state(state, observed), opt_state
+
+    second = step(*step(params, model.init_state(device="cpu"), optimizer.init(params)))
+    checkpoint.save(tmp_path, second, specs, mesh)
+    on_meta, state = model.init()
+    loaded = checkpoint.load(tmp_path, (on_meta, state, optimizer.init(on_meta)), specs, mesh)
+    assert all(state.bins.any() for layer in loaded[1].values() for state in layer.values())
+    assert_same(step(*loaded), step(*second))

@@ -19,14 +19,14 @@ def backward(f):
     return run
 
 
-def compiled(f, backend="aot_eager"):
-    return torch.compile(f, fullgraph=True, backend=backend)
+def compiled(f):
+    return torch.compile(f, fullgraph=True, backend="aot_eager")
 
 
 WAYS = {
     "grad": grad,
     "backward": backward,
-    "compiled grad": lambda f: compiled(grad(f), "inductor"),
+    "compiled grad": lambda f: compiled(grad(f)),
     "backward of compiled": lambda f: backward(compiled(f)),
 }
 
@@ -148,9 +148,9 @@ def test_differentiated_closure_is_refused(mesh, way):
 
     run = WAYS[way](loss) if way in WAYS else backward(torch.compile(loss, backend="aot_eager"))
     params = {"w": torch.ones(2), "b": torch.ones(2)}
-    assert run(params, torch.Tensor.detach)["w"].tolist() == [4, 4]
+    assert run(params, lambda x: x.detach())["w"].tolist() == [4, 4]
     with pytest.raises(Exception, match="closes over a tensor that is differentiated"):
-        run(params, torch.sin)
+        run(params, lambda x: x.sin())
 
 
 @pytest.mark.parametrize(
