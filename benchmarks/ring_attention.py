@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from recording import peak_bytes
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -79,19 +80,6 @@ def speed(mesh: DeviceMesh, rounds: int, clock: Callable[[], float]) -> list[Row
         result = f"{1e3 * statistics.median(times):.0f} ms, {ratio:.2f} times as fast"
         rows.append((f"Two ranks, {name}", result, target))
     return rows
-
-
-def peak_bytes(run: Callable[[], object]) -> int:
-    """The most that the allocator held at once, beyond what it held before."""
-    activities = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
-        run()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    held = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        held += event.nbytes()
-        peak = max(peak, held)
-    return peak
 
 
 def memory(mesh: DeviceMesh, lengths: list[int]) -> list[Row]:

@@ -138,3 +138,18 @@ def _locked(path: Path) -> Iterator[None]:
         with contextlib.suppress(OSError):  # a forked child may hold the descriptor too
             fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
+
+
+def remove(path: _manifest.StrPath) -> None:
+    """Delete the checkpoint at `path`, complete or not. Files that no save wrote are left.
+
+    After a kill, the path holds the whole checkpoint or none. One process calls this.
+    """
+    path = Path(path)
+    with _locked(path):
+        (path / MANIFEST).unlink(missing_ok=True)
+        sync(path)
+        for folder in filter(_is_subfolder, list(path.iterdir())):
+            _remove(folder)
+    with contextlib.suppress(OSError):
+        path.rmdir()

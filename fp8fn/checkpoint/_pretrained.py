@@ -137,7 +137,7 @@ def _renamed(module: nn.Module, contents: list[_Stored]) -> list[str]:
         if isinstance(rule, WeightRenaming):
             keys = [key for key, _ in results]
         elif matched := [repr(key) for key, (_, hit) in zip(keys, results, strict=True) if hit]:
-            raise ValueError(
+            raise NotImplementedError(
                 f"{_WHERE}: transformers fuses or rearranges {some(matched)} when it loads them, "
                 "which this function cannot. Load the model with transformers, and shard it."
             )

@@ -36,6 +36,15 @@ def from_seed(
     return params, complete_buffers("from_seed", module, {}, cutter, seed)
 
 
+def rebuild_buffers(module: nn.Module, stored: Tensors) -> Tensors:
+    """All of `module`'s buffers: those in `stored`, and the others as its initialisers make them.
+
+    So a checkpoint needs only the persistent ones, and outlives changes to the rest.
+    """
+    where = "rebuild_buffers"
+    return complete_buffers(where, module, dict(stored), Cutter(where, module, None, None))
+
+
 def complete_buffers(
     where: str, module: nn.Module, known: Tensors, cutter: Cutter, seed: int = 0
 ) -> Tensors:

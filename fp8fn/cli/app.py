@@ -90,18 +90,26 @@ def export(
         Literal["hf", "compressed-tensors", "fine-grained"],
         Option(help="High precision, FP8 with a scale per row, or FP8 in 128 x 128 tiles."),
     ] = "hf",
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"],
+        Option(help="For the weights that are not in FP8."),
+    ] = "float32",
+    skip: Annotated[
+        list[str] | None,
+        Option(help="A glob of modules to keep in high precision. May be repeated."),
+    ] = None,
 ) -> None:
     """Write a run's newest checkpoint as a model folder that serving tools load."""
     with _reporting_mistakes():
         from fp8fn.cli.export import run
 
-        run(run_dir, out, format)
+        run(run_dir, out, format, dtype, skip or [])
 
 
 @contextlib.contextmanager
 def _reporting_mistakes() -> Iterator[None]:
     try:
         yield
-    except UserError as error:
+    except (UserError, OSError) as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(1) from None

@@ -50,8 +50,11 @@ def depends_on(
     tokens, labels = torch.tensor([[1, 2, 3, 4]]), torch.full((1, 4), IGNORED)
     labels[0, position] = 1
     positions = torch.tensor([[0, 1, 0, 1]]) if packed else None
-    first, second = (
-        float(make_loss(model)(params, {}, my_share(model, Batch(x, labels, positions))))
-        for x in (tokens, tokens.index_fill(1, torch.tensor(token), 5))
-    )
+
+    def loss(tokens: Tensor) -> float:
+        batch = my_share(model, Batch(tokens, labels, positions))
+        # Under vjp, so that a model that torch.func refuses is found out here.
+        return float(torch.func.vjp(lambda p: make_loss(model)(p, {}, batch), params)[0])
+
+    first, second = loss(tokens), loss(tokens.index_fill(1, torch.tensor(token), 5))
     return abs(first - second) > 1e-4 * abs(first)

@@ -18,8 +18,8 @@ class Job:
 
 def prepare(options: Options) -> Job:
     """Read the data and the model's description, and refuse what does not fit."""
-    if options.out is not None and not options.resume:
-        runs.refuse_existing(options.out)
+    if options.out is not None:
+        runs.check_free(options.out, resume=options.resume)
     documents = builtin_documents() if options.data is None else read_documents(options.data)
     source = models.small_llama() if options.model is None else models.pretrained(options.model)
     if source.context and options.seq_len > source.context:

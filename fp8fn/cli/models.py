@@ -31,11 +31,13 @@ class LanguageModel:
     is_pretrained: bool = True
 
     def tokenize(self, documents: list[str]) -> list[list[int]]:
-        """Each document's tokens, with one that marks its end."""
+        """Each document's tokens, after any that the tokenizer puts first, and one for its end."""
         end = self.tokenizer.eos_token_id
         texts = [f"{text}\n" for text in documents] if end is None else documents
         encoded = self.tokenizer(texts, add_special_tokens=False)["input_ids"] if texts else []
-        encoded = encoded if end is None else [[*tokens, end] for tokens in encoded]
+        start = self.tokenizer("a")["input_ids"][:1]
+        start = start if start == [self.tokenizer.bos_token_id] else []
+        encoded = [start + tokens + ([] if end is None else [end]) for tokens in encoded]
         vocabulary = self.module.get_input_embeddings().num_embeddings
         if (
             largest := max((max(tokens, default=0) for tokens in encoded), default=0)
@@ -60,7 +62,7 @@ class LanguageModel:
             if not Path(folder).is_dir():
                 wanted = ["model*.safetensors", "model.safetensors.index.json"]
                 folder = huggingface_hub.snapshot_download(self.name, allow_patterns=wanted)
-            with contextlib.suppress(FileNotFoundError, ValueError):
+            with contextlib.suppress(FileNotFoundError, NotImplementedError):
                 return checkpoint.from_pretrained(self.module, folder, specs, mesh)
             # The files are in a layout that only transformers can read, and it reads them whole.
             whole, loading = transformers.AutoModelForCausalLM.from_pretrained(
@@ -76,6 +78,11 @@ class LanguageModel:
             )
         params = {name: param.detach() for name, param in whole.named_parameters()}
         return parallel.shard(params, specs, mesh), dict(whole.named_buffers())
+
+    def persistent(self, buffers: Tensors) -> Tensors:
+        """Those of the buffers that belong in a checkpoint."""
+        stored = self.module.state_dict()
+        return {name: buffer for name, buffer in buffers.items() if name in stored}
 
     @property
     def sample_length(self) -> int:
@@ -123,15 +130,22 @@ def pretrained(name: str) -> LanguageModel:
     """The model with this Hugging Face id or in this folder. Its own code is never run."""
     if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise UserError(f"cannot load the model {name!r}: there is no such folder.")
+    config = read_config(name)
     with _loading(name):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         module = _weightless(config)
+        with contextlib.suppress(OSError):  # not every model has one
+            module.generation_config = transformers.GenerationConfig.from_pretrained(name)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if getattr(config, "quantization_config", None):
         raise UserError(f"{name} is quantized. Training needs the high-precision weights.")
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"{name} has no tokenizer files.")
     return LanguageModel(name, module, tokenizer)
+
+
+def read_config(name: str) -> Any:
+    with _loading(name):
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
 def _weightless(config: Any) -> Any:
@@ -147,7 +161,8 @@ def _loading(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub, the formats and each architecture have their own kinds
-        reason = str(error).strip().partition("\n")[0][:300] or type(error).__name__
+        reason = " ".join(line.strip() for line in str(error).strip().splitlines()[:2])[:400]
+        reason = reason or type(error).__name__
         if "trust_remote_code" in str(error):
             reason = "it needs code of its own, which fp8fn never runs."
         raise UserError(f"cannot load the model {name!r}: {reason}") from None

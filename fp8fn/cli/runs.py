@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,37 +16,46 @@ T = TypeVar("T")
 
 MODEL = "model"
 _CHECKPOINTS = "checkpoints"
-_DISCARDED = "discarded"
+_MARKER = "run.json"
 
 
-def refuse_existing(out: Path) -> None:
-    """An earlier run is never overwritten."""
+def check_free(out: Path, *, resume: bool) -> None:
+    """Nothing is overwritten but, with `resume`, what a run did after its last checkpoint."""
     lines = out / metrics.FILE_NAME
-    if (lines.is_file() and lines.stat().st_size) or saved_steps(out):
-        raise UserError(f"{out} already holds a run. Add --resume, or choose another --out.")
-    if (out / MODEL).exists() and not lines.exists():
+    has_steps = (lines.is_file() and lines.stat().st_size > 0) or bool(saved_steps(out))
+    if (out / _MARKER).exists():
+        if has_steps and not resume:
+            raise UserError(f"{out} already holds a run. Add --resume, or choose another --out.")
+    elif has_steps or (out / MODEL).exists() or (out / _CHECKPOINTS).exists():
         raise UserError(
-            f"{out} already holds a {MODEL!r} that is not a run's. Choose another --out."
+            f"{out} is not a run's folder, but has a {metrics.FILE_NAME}, {MODEL} or "
+            f"{_CHECKPOINTS} that a run would overwrite. Choose another --out."
         )
 
 
-def make_folder(out: Path | None) -> Path:
-    """`out`, or else a new folder under runs/."""
+def claim(out: Path | None, *, resume: bool) -> tuple[Path, metrics.Metrics]:
+    """The run's folder, which is `out` or else a new one under runs/, and its locked metrics."""
     folder = Path("runs") if out is None else out
     folder.mkdir(parents=True, exist_ok=True)
     if out is None:
         folder /= Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=folder)).name
-    return folder
+    lines = metrics.Metrics(folder)
+    check_free(folder, resume=resume)  # again, now that no other command can change it
+    if not (folder / _MARKER).exists():
+        (folder / _MARKER).write_text('{"version": 1}\n')
+    (folder / _CHECKPOINTS).mkdir(exist_ok=True)
+    return folder, lines
 
 
 def describe_model(folder: Path, source: LanguageModel) -> None:
     """Store what `fp8fn export` needs besides the weights."""
     source.module.config.save_pretrained(folder / MODEL)
+    source.module.generation_config.to_json_file(folder / MODEL / "generation_config.json")
     source.tokenizer.save_pretrained(folder / MODEL)
-    for path in (folder / MODEL).rglob("*"):
-        if path.is_file():
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
+    for path in (folder, folder / MODEL, *(folder / MODEL).rglob("*")):
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
 
 
 def checkpoint_path(folder: Path, step: int) -> Path:
@@ -69,6 +77,8 @@ def load_newest(folder: Path, load: Callable[[Path], T], say: Callable[[str], No
         except FileNotFoundError:
             continue  # a save that was cut short
         except OSError as error:
+            if error.errno is not None:  # the system's own error, so the files may be whole
+                raise UserError(f"cannot read the checkpoint of step {step}: {error}") from None
             damage = error
             say(f"Passing over the checkpoint of step {step}. {error}")
         except ValueError as error:
@@ -78,15 +88,24 @@ def load_newest(folder: Path, load: Callable[[Path], T], say: Callable[[str], No
     return None
 
 
+def set_aside(folder: Path, resumed: int) -> None:
+    """Rename the damaged checkpoints after the step `resumed`, so that none counts as kept."""
+    for path in [checkpoint_path(folder, step) for step in saved_steps(folder) if step > resumed]:
+        try:
+            checkpoint.read_metadata(path)
+        except FileNotFoundError:
+            continue  # a save that was cut short
+        except OSError:
+            pass
+        path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
+
+
 def prune(folder: Path, newest: int, keep: int | None) -> None:
     """Remove all but the last `keep` complete checkpoints up to the step `newest`."""
     if keep is None:
         return
     paths = [checkpoint_path(folder, step) for step in saved_steps(folder) if step <= newest]
     kept = [path for path in paths if checkpoint.is_complete(path)][:keep]
-    discarded = folder / _CHECKPOINTS / _DISCARDED
     for path in paths:
-        if path not in kept:
-            shutil.rmtree(discarded, ignore_errors=True)
-            path.rename(discarded)  # so that a kill leaves no half of a checkpoint
-            shutil.rmtree(discarded)
+        if path not in kept and not path.is_symlink():  # a link was put there on purpose
+            checkpoint.remove(path)

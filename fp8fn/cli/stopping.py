@@ -1,4 +1,4 @@
-"""Turning Ctrl-C and SIGTERM into a request that every rank sees between two steps."""
+"""Turning Ctrl-C, SIGTERM and a hang-up into a request that every rank sees between two steps."""
 
 import contextlib
 import signal
@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fp8fn import parallel
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Stop:
@@ -30,11 +30,13 @@ class Stop:
             if self._note is not None:
                 self._note.write_bytes(bytes([number]))
 
-        before = [signal.signal(number, request) for number in _SIGNALS]
+        # Under nohup, a hang-up stays ignored.
+        ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        before = {n: signal.signal(n, request) for n in _SIGNALS[: 2 if ignored else 3]}
         try:
             yield
         finally:
-            for number, handler in zip(_SIGNALS, before, strict=True):
+            for number, handler in before.items():
                 signal.signal(number, handler)
 
     def requested(self, mesh: DeviceMesh) -> int:

@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from rich.console import Console
 import fp8fn
 from fp8fn import optim, parallel
 from fp8fn.cli import UserError, evaluate, loop, resume, runs
+from fp8fn.cli.console import make_console, printable
 from fp8fn.cli.job import Job, prepare
 from fp8fn.cli.metrics import Metrics
 from fp8fn.cli.options import Options
@@ -46,41 +48,38 @@ def run_rank(job: Job, stop: Stop) -> int:
     """One rank's part. The first one speaks, and keeps the run's folder."""
     options, mesh = job.options, parallel.make_mesh(**job.options.mesh)
     first = mesh.get_rank() == 0
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not first)
+    console = make_console(quiet=not first)
     model = _parallelize(job, mesh, options.recipe, training=True)
     optimizer = make_optimizer(options.lr)
     _introduce(job, model, console)
-    with contextlib.ExitStack() as stack:
-        restored = None
-        if options.resume and options.out is not None:
-            restored = resume.restore(options.out, job, model, optimizer, console.print)
-        now, done = restored or (_start(job, model, optimizer), 0)
-        try:
-            folder, metrics = _open_run(job, done, first)
-            stack.callback(metrics.close if metrics else lambda: None)
-            console.print(f"Run: {folder}")
+    # A fresh run touches no folder until its model has loaded.
+    fresh = None if options.resume else _start(job, model, optimizer)
+    with _claimed(options, first) as (folder, metrics):
+        console.print(f"Run: {folder}")
+        restored = None if fresh else resume.restore(folder, job, model, optimizer, console.print)
+        now, done = restored or (fresh or _start(job, model, optimizer), 0)
+        if metrics is not None:
+            metrics.rewind(done)
+            runs.set_aside(folder, done)
+            if not done:
+                runs.describe_model(folder, job.source)
 
-            def save(now: Training, step: int) -> None:
-                if metrics is not None:
-                    metrics.sync()
-                path = resume.save(folder, job, model, now, step)
-                console.print(f"Saved {path}")
-                if first:
-                    runs.prune(folder, step, options.keep)
+        def save(now: Training, step: int) -> None:
+            if metrics is not None:
+                metrics.sync()
+            console.print(f"Saved {resume.save(folder, job, model, now, step)}")
+            if first:
+                runs.prune(folder, step, options.keep)
 
-            step = make_step(
-                model, optimizer, accumulate=options.accumulate, compile=options.compile
+        step = make_step(model, optimizer, accumulate=options.accumulate, compile=options.compile)
+        with stop.catching():
+            now, signal = loop.train(
+                *(job, step, now, done),
+                save=save,
+                stop_signal=functools.partial(stop.requested, mesh),
+                metrics=metrics,
+                console=console,
             )
-            with stop.catching():
-                now, signal = loop.train(
-                    *(job, step, now, done),
-                    save=save,
-                    stop_signal=functools.partial(stop.requested, mesh),
-                    metrics=metrics,
-                    console=console,
-                )
-        except OSError as error:
-            raise UserError(f"cannot write to {options.out or 'runs'}: {error}") from None
     if signal:
         console.print(f"Stopped. To go on, repeat the command with --out {folder} --resume")
     else:
@@ -129,23 +128,26 @@ def _start(job: Job, model: Parallelized, optimizer: optim.Optimizer) -> Trainin
             raise UserError(f"{source.name} sees later tokens, so it cannot learn to predict them.")
         if job.batches.packed and depends_on(position=3, token=1, packed=True):
             raise UserError(f"{source.name} cannot keep packed documents apart. Use a text file.")
-    except ValueError as error:
+    except (ValueError, RuntimeError) as error:  # not every model's code works under torch.func
         raise UserError(f"cannot train {source.name}: {error}") from None
     return Training(params, model.init_state(device=model.mesh.device_type), optimizer.init(params))
 
 
-def _open_run(job: Job, done: int, first: bool) -> tuple[Path, Metrics | None]:
-    """The run's folder, and on the first rank its metrics, which end at the step `done`."""
+@contextlib.contextmanager
+def _claimed(options: Options, first: bool) -> Iterator[tuple[Path, Metrics | None]]:
+    """The run's folder, and on the first rank its metrics."""
     shared: list[Any] = [None]
     metrics = None
-    if first:
-        shared[0] = runs.make_folder(job.options.out)
-        metrics = Metrics(shared[0])
-        metrics.rewind(done)
-        if not done:
-            runs.describe_model(shared[0], job.source)
-    dist.broadcast_object_list(shared)
-    return shared[0], metrics
+    try:
+        if first:
+            shared[0], metrics = runs.claim(options.out, resume=options.resume)
+        dist.broadcast_object_list(shared)
+        yield shared[0], metrics
+    except OSError as error:
+        raise UserError(f"cannot write to {options.out or 'runs'}: {error}") from None
+    finally:
+        if metrics is not None:
+            metrics.close()
 
 
 def _report(job: Job, trained: Parallelized, now: Training, console: Console) -> None:
@@ -161,10 +163,4 @@ def _report(job: Job, trained: Parallelized, now: Training, console: Console) ->
     tokens = evaluate.sample(
         model, now, prompt, length=length, window=options.seq_len, seed=options.seed
     )
-    console.print(f"Sample:\n{_printable(source.decode(tokens), console.encoding)}")
-
-
-def _printable(text: str, encoding: str) -> str:
-    """`text` without control characters, which a terminal would obey."""
-    shown = "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in text)
-    return shown.encode(encoding, errors="replace").decode(encoding)
+    console.print(f"Sample:\n{printable(source.decode(tokens), console.encoding)}")

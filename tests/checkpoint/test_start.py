@@ -95,7 +95,7 @@ def test_files_that_do_not_fit_are_named(tmp_path):
 def test_weights_that_transformers_would_fuse_are_refused(tmp_path):
     module = tiny("mixtral", num_key_value_heads=1, num_local_experts=2)
     module.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"fuses or rearranges .*experts"):
+    with pytest.raises(NotImplementedError, match=r"fuses or rearranges .*experts"):
         from_pretrained(module, tmp_path)
 
 

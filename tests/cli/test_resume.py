@@ -1,9 +1,12 @@
+import json
 import os
 import random
 import re
+import shutil
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -73,6 +76,7 @@ def test_keeps_the_newest_and_passes_over_a_damaged_one(flags, tmp_path):
 
     name = damage(7)
     assert re.search(f"Passing over .*{name}", train_on(1, *flags, "--steps", 7, "--resume"))
+    assert len(list(run.glob("checkpoints/damaged-step-00000007-*"))) == 1
     damage(6), damage(7)
     assert_refused(train(*flags, "--resume"), "every checkpoint in run is damaged")
     assert curve(run) == before
@@ -91,10 +95,13 @@ def test_signals_and_kills_leave_a_run_that_ends_like_an_unbroken_one(flags, ran
     for number in (signal.SIGKILL, signal.SIGINT if ranks == 1 else signal.SIGTERM):
         more = ["--save-every", "1"] if number == signal.SIGKILL else []  # so mostly inside a save
         goal = count() + 3
-        with subprocess.Popen([*command, *more], env=os.environ | threads) as process:
+        with subprocess.Popen(
+            [*command, *more], env=os.environ | threads, stdout=subprocess.PIPE
+        ) as process:
             while count() < goal and process.poll() is None:
                 time.sleep(0.002)
             time.sleep(random.Random(ranks).uniform(0, 0.02))
+            process.stdout.close()  # as when the output is piped to a program that Ctrl-C ends
             process.send_signal(number)
     assert process.returncode == 128 + number
     assert runs.saved_steps(tmp_path / "run")[0] == count() < 60
@@ -120,3 +127,27 @@ def test_export_of_the_default_model_loads_in_transformers_with_its_tokenizer(fo
     assert module(tokens[:, :-2], labels=tokens[:, :-2]).loss < 4  # 5.5 before training
     assert_refused(fp8fn("export", "run", "out"), "out")
     assert_refused(fp8fn("export", "absent", "other"), "absent holds no checkpoint")
+
+
+def test_files_of_the_user_and_the_models_settings_are_kept(flags, tmp_path):
+    transformers.GenerationConfig(eos_token_id=[0, 5]).save_pretrained(tmp_path / "model")
+    train_on(1, *flags, "--out", "run")
+    inside = runs.checkpoint_path(tmp_path / "run", 3) / "served"
+    assert fp8fn("export", "run", inside, "--dtype", "bfloat16").exit_code == 0
+    train_on(1, *flags, "--out", "run", "--resume", "--steps", 4, "--keep", 1)
+    assert list(inside.parent.iterdir()) == [inside]
+    served = transformers.AutoModelForCausalLM.from_pretrained(inside)
+    assert (served.dtype, served.generation_config.eos_token_id) == (torch.bfloat16, [0, 5])
+
+    config = tmp_path / "model/config.json"
+    config.write_text(config.read_text().replace("silu", "relu"))
+    assert_refused(train(*flags, "--out", "run", "--resume"), "hidden_act was silu and is now relu")
+
+
+def test_run_of_version_1_resumes_and_exports(tmp_path):
+    shutil.copytree(Path(__file__).with_name("run-version-1"), tmp_path / "run")
+    flags = ["--model", "run/model", "--data", "run/data.txt", "--recipe", "delayed", "--lr", 0.1]
+    train_on(1, *flags, "--batch-size", 2, "--seq-len", 8, "--steps", 4, "--out", "run", "--resume")
+    expected = json.loads((tmp_path / "run/unbroken.json").read_text())
+    assert curve(tmp_path / "run") == pytest.approx(expected, rel=2e-2)  # FP8, on any processor
+    assert fp8fn("export", "run", "out").exit_code == 0

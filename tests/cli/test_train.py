@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import transformers
 
 from fp8fn import parallel
-from fp8fn.cli import step
+from fp8fn.cli import models, step
 from fp8fn.cli.batches import Batch, Batches
 from tests.cli.commands import (
     SMALL,
@@ -149,7 +149,9 @@ def test_skipped_steps_are_reported_in_valid_json(tmp_path):
         (["--resume"], "--resume needs --out"),
         (["--lr", "nan"], "--lr must be finite"),
         (["--out", "short.txt"], "cannot write to short.txt"),
-        (["--out", "old"], "old already holds a run"),
+        (["--out", "old"], "old is not a run's folder"),
+        (["--out", "old", "--resume"], "old is not a run's folder"),
+        (["--out", "long" * 99], "too long"),
     ],
 )
 def test_mistake_gets_one_line_that_names_it(flags, message, tmp_path):
@@ -177,3 +179,10 @@ def test_models_own_code_is_never_run(tmp_path):
     (folder / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     assert_refused(train("--model", folder), "never runs")
     assert not (tmp_path / "ran").exists()
+
+
+def test_documents_begin_as_the_tokenizer_begins_them(tmp_path):
+    source = models.pretrained(str(save_model(tmp_path / "model")))
+    assert source.tokenize(["the a", "of"]) == [[2, 3, 0], [4, 0]]
+    source.tokenizer.bos_token, source.tokenizer.add_bos_token = "<unk>", True
+    assert source.tokenize(["the a", "of"]) == [[1, 2, 3, 0], [1, 4, 0]]

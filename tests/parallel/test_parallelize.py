@@ -12,7 +12,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import fp8fn
 from fp8fn import checkpoint, optim, value_and_grad
 from fp8fn import parallel as par
-from fp8fn.parallel import P, parallelize, shard, shard_map, unshard
+from fp8fn.parallel import P, parallelize, shard, shard_map
 from tests.parallel.models import (
     batch,
     language_model,
