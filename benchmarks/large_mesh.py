@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 import transformers
-from recording import Collectives
-from torch.testing._internal.distributed.fake_pg import FakeStore
+from recording import Collectives, join_fake_job
 from torch.utils._pytree import tree_leaves
 
 import fp8fn
@@ -27,7 +26,7 @@ def main() -> None:
     parser.add_argument("--recipe", default="rowwise")
     args = parser.parse_args()
 
-    torch.distributed.init_process_group("fake", rank=0, world_size=512, store=FakeStore())
+    join_fake_job(512)
     mesh = parallel.make_mesh(dp=64, tp=8)
     config = transformers.LlamaConfig(
         vocab_size=128256,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -39,3 +40,11 @@ def peak_bytes(f: Callable[[], Any]) -> int:
         held += event.nbytes()
         peak = max(peak, held)
     return peak
+
+
+def join_fake_job(ranks: int) -> None:
+    """Be the first of `ranks` ranks whose collectives allocate their results and send nothing.
+
+    `peak_bytes` needs that: it misses what gloo frees on threads of its own.
+    """
+    torch.distributed.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())

@@ -1,4 +1,4 @@
-"""Sharded training on 2 CPU ranks: bytes gathered, peak memory, and time beside torchao's FSDP2.
+"""Sharded training on CPUs: bytes gathered, peak memory, and time beside torchao's FSDP2.
 
 python benchmarks/sharded.py
 """
@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import transformers
-from recording import Collectives, peak_bytes
+from recording import Collectives, join_fake_job, peak_bytes
 from torch import Tensor, nn
 
 import fp8fn
@@ -65,23 +65,22 @@ def traffic() -> list[str]:
     return rows
 
 
-def memory() -> list[str]:
-    """With so few tokens, activations hardly count."""
-    module = llama(8)
-    model = parallel.parallelize(module, parallel.make_mesh(dp=RANKS), skip="lm_head")
+def memory(modes: list[str]) -> list[str]:
+    """A whole step of one rank among 4. With so few tokens, activations hardly count."""
+    join_fake_job(ranks := 4)
+    module, optimizer = llama(6), optim.adamw()
+    model = parallel.parallelize(module, parallel.make_mesh(dp=ranks), skip="lm_head")
     whole, block = (sum(p.nbytes for p in m.parameters()) for m in (module, module.model.layers[0]))
-    arguments = (*model.init(), torch.zeros(1, 8, dtype=torch.long))
-    optimizer = optim.adamw()
     rows = ["| Mode | Peak MiB | 1/W of the whole | plus two blocks |", "|---|--:|--:|--:|"]
-    for mode in ("eager", "compiled"):
+    for mode in modes:
         step = make_step(model, optimizer, mode == "compiled")
 
         def run(step: Any = step) -> None:
-            params = {name: param.clone() for name, param in arguments[0].items()}
-            step(params, arguments[1], optimizer.init(params), arguments[2])
+            params, state = model.init()
+            step(params, state, optimizer.init(params), torch.zeros(1, 8, dtype=torch.long))
 
         run()
-        cells = (peak_bytes(run), 4 * whole / RANKS, 4 * whole / RANKS + 2 * block)
+        cells = (peak_bytes(run), 4 * whole / ranks, 4 * whole / ranks + 2 * block)
         rows.append(f"| {mode} | {' | '.join(f'{n / 2**20:.0f}' for n in cells)} |")
     return rows
 
@@ -140,7 +139,7 @@ def their_step(module: Any, mesh: Any, recipe: str, compiled: bool) -> Callable[
 
 
 def speed(modes: list[str], rounds: int) -> list[str]:
-    mesh, module = parallel.make_mesh(dp=RANKS), llama(3)
+    mesh, module = parallel.make_mesh(dp=RANKS), llama(2)
     tokens = parallel.shard(torch.randint(256, (4, 128)), P("dp"), mesh)
     rows = ["| Recipe | Mode | torchao ms | fp8fn ms | torchao / fp8fn |", "|---|---|--:|--:|--:|"]
     for recipe in ("tensorwise", "rowwise"):
@@ -168,10 +167,14 @@ def main() -> None:
     parser.add_argument("--modes", nargs="+", default=["eager", "compiled"])
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
-    parts = {"traffic": traffic, "memory": memory, "speed": lambda: speed(args.modes, args.rounds)}
-    print(f"{RANKS} ranks, torch {torch.__version__}")
+    parts = {
+        "traffic": lambda: parallel.launch(traffic, RANKS)[0],
+        "memory": lambda: memory(args.modes),
+        "speed": lambda: parallel.launch(speed, RANKS, args.modes, args.rounds)[0],
+    }
+    print(f"torch {torch.__version__}")
     for name in args.parts:
-        print("", *parallel.launch(parts[name], RANKS)[0], sep="\n", flush=True)
+        print("", *parts[name](), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ def _fresh_start():
     torch.manual_seed(0)
     torch.compiler.reset()
     yield
-    if torch.distributed.is_initialized():  # by a mesh of one rank
+    if torch.distributed.is_initialized():  # by a mesh of one rank, or a fake one
         torch.distributed.destroy_process_group()
 
 

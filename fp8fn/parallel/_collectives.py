@@ -82,7 +82,7 @@ def all_to_all(
 def _summable(where: str, x: Tensor) -> Tensor:
     if not isinstance(x, Tensor):
         raise TypeError(f"{where}: x must be a tensor, not {type(x).__name__}.")
-    if x.dtype == torch.bool or (x.is_floating_point() and x.itemsize == 1):
+    if x.dtype in (torch.bool, torch.int16) or (x.is_floating_point() and x.itemsize == 1):
         raise TypeError(f"{where}: cannot reduce {x.dtype}. Convert it to a wider type.")
     return x
 

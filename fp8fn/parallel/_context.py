@@ -49,6 +49,12 @@ def _obstacle(module: Any) -> str | None:
     return None
 
 
+def has_own_positions(module: Any) -> bool:
+    """Whether positions may be other than 0, 1, 2, ..., as with most learned tables."""
+    tables = sum(isinstance(m, nn.Embedding) for m in module.modules())
+    return tables > 1 and module.config.model_type != "gpt2"
+
+
 def route_attention(skeleton: Any) -> None:
     """Make a skeleton call `_attend`. transformers builds no mask for it."""
     import transformers
@@ -111,7 +117,12 @@ def _attend(
             f"apply: {type(module).__name__} does not get the model's keyword arguments."
         )
     axis, length, documents, fp8 = options.pop(_IMPLEMENTATION)
-    window = options.pop("sliding_window", _configured_window(module))
+    if "sliding_window" not in options and _configured_window(module):
+        raise ValueError(
+            f"apply: the config has a sliding_window, but {type(module).__name__} does not say "
+            "whether it applies. If the model ignores it, set it to None."
+        )
+    window = options.pop("sliding_window", None)
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     options |= {"dropout": dropout != 0, "a mask": attention_mask, "later tokens": not causal}
     for name, option in options.items():
@@ -129,7 +140,7 @@ def _attend(
 
 
 def _configured_window(module: Any) -> int | None:
-    """The window of a model that would put it only into its mask."""
+    """The window that the config names for this layer."""
     config = getattr(module, "config", None)
     types = getattr(config, "layer_types", None)
     if types and types[module.layer_idx] != "sliding_attention":

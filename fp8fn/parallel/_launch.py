@@ -94,7 +94,9 @@ def _cause(folder: Path, ranks: list[subprocess.Popen[bytes]]) -> RankError:
             how = f"by {signal.Signals(-code).name}" if code < 0 else f"with exit code {code}"
             return RankError(f"launch: rank {rank} died {how}.", rank)
     _, rank, trace, pickled = min(pickle.loads(p.read_bytes()) for p in folder.glob("*.error"))
-    error = RankError(f"launch: rank {rank} failed.\n\n{trace}", rank)
+    done = [r for r in range(len(ranks)) if _result(folder, r).exists()]
+    when = f", after the ranks {done} had returned" if done else ""
+    error = RankError(f"launch: rank {rank} failed{when}.\n\n{trace}", rank)
     with contextlib.suppress(Exception):  # not every exception can be rebuilt
         error.__cause__ = pickle.loads(pickled)
     return error

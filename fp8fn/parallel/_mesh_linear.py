@@ -1,4 +1,4 @@
-"""Linear layers on a mesh. They reuse the one implementation of `linear`, by another route."""
+"""Linear layers for the body of `shard_map`. They reuse `linear`, by another route."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -51,6 +51,7 @@ def column_linear(
 
     With `sequence_parallel`, `x` is this rank's piece along dim -2, and is gathered in FP8. `size`
     is then as for `all_gather`. Backward: the gradient of such an `x` is reduce-scattered.
+    Like the collectives, it belongs in the body of `shard_map`.
     """
     recipe, tp = resolve(recipe), axis_of("column_linear", axis)
     check_layer(x, weight, bias, recipe)
@@ -75,7 +76,7 @@ def row_linear(
     """`linear` summed over `axis`, from this rank's features of `x` and columns of `weight`.
 
     `bias` is replicated. With `sequence_parallel`, the result is this rank's piece along dim -2,
-    and backward gathers its gradient in FP8.
+    and backward gathers its gradient in FP8. It belongs in the body of `shard_map`.
     """
     recipe, tp = resolve(recipe), axis_of("row_linear", axis)
     check_layer(x, weight, bias, recipe)

@@ -21,7 +21,7 @@ SEQUENCE_SLOT = "fp8_sequence"  # an empty tensor that is as long as the whole s
 
 @functools.cache
 def gathering(name: str) -> type:
-    """A mixin under which reading the parameter `name` gathers it, so no code sees a piece."""
+    """A mixin under which reading the parameter `name` gathers it."""
 
     def whole(self: Any) -> Tensor:
         return gather_over(getattr(self, PIECE.format(name)), *self.fp8_cuts[name])

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fp8fn import _skeleton
-from fp8fn._internals import in_graph, is_tracked
+from fp8fn._internals import torch_pytree
 from fp8fn._recipe import Recipe, quantizes, resolve
 from fp8fn._selection import Globs
 from fp8fn._state import Device
@@ -17,6 +17,7 @@ from fp8fn._summary import summarize
 from fp8fn._transform import State, Tensors, Transformed, choose, join_name
 from fp8fn.parallel import _context, _mixins, _plans, _prefetch
 from fp8fn.parallel._arrangement import Arrangement, spec_of
+from fp8fn.parallel._guards import check_differentiation
 from fp8fn.parallel._mesh import ALONE, axes_of
 from fp8fn.parallel._reductions import IGNORED, mean_cross_entropy
 from fp8fn.parallel._sequence import shard_sequence_over
@@ -66,8 +67,8 @@ def parallelize(
 
 
 def check_mesh(module: nn.Module, *, plan: Mapping[str, str] | None = None, **sizes: int) -> None:
-    """Raise if `parallelize` would refuse a mesh of these sizes. It needs no ranks or weights."""
-    _assign(module, plan, sizes, 0)
+    """Raise if the module or the plan does not fit a mesh of these sizes. It needs no ranks."""
+    _specs(module, _assign(module, plan, sizes, 0), sizes.get("dp", 1) > 1)
 
 
 def _assign(
@@ -87,9 +88,8 @@ def _assign(
 class Parallelized(Transformed):
     """What `parallelize` returns. Its parameters are this rank's pieces.
 
-    If the last linear layer is a column layer, the logits are cut by vocabulary, and
-    `cross_entropy` takes them so. The `loss` of a transformers language model is that of the
-    whole batch.
+    If the head is a column layer, the logits are cut by vocabulary. The `loss` of a transformers
+    causal language model is that of the whole batch.
 
     Attributes:
         mesh: the mesh.
@@ -114,15 +114,16 @@ class Parallelized(Transformed):
         super().__init__(module, recipe, reasons, [], training)
 
         self.mesh = mesh
-        self.specs = _specs(module, self._slots, assignment, dp[1] > 1)
+        self.specs = _specs(module, assignment, dp[1] > 1)
         batch_axes = tuple(name for name in axes if name in ("replica", "dp"))
         self.batch_spec = P(batch_axes[0] if len(batch_axes) == 1 else batch_axes or None)
         self._busy_axes = tuple(name for name, axis in axes.items() if axis[1] > 1)
         self._token_axes = [axis for name, axis in axes.items() if name != "tp" and axis[1] > 1]
-        head = list(reasons)[-1]
-        self._vocabulary: tuple[Any, int | None] = (ALONE, None)
-        if assignment.styles.get(head) == "column":
-            self._vocabulary = (tp, _plans.features(module.get_submodule(head))[0])
+        self._from_transformers = any(hasattr(type(m), "loss_function") for m in module.modules())
+        self._took_loss = False
+        self._vocabulary = _plans.vocabulary(module, assignment, tp)
+        for name, buffer in self.buffers.items():
+            self.buffers[name] = buffer if buffer.is_meta else buffer.to(mesh.device_type)
         for name, param in self._params.items():
             (leaf,), _ = match("parallelize", name, param, self.specs[name], list(axes.values()))
             self._shapes[name] = tuple(length for _, length in region(param.shape, leaf.layout))
@@ -137,8 +138,10 @@ class Parallelized(Transformed):
         self._cp, self._fp8_ring = axes.get("cp", ALONE), fp8_ring
         if self._cp[1] > 1:
             _context.route_attention(self._skeleton)
-        if _context.is_causal_lm(module):
-            self._skeleton.loss_function = self._causal_loss  # type: ignore[assignment]
+            self._has_own_positions = _context.has_own_positions(module)
+        for owner in filter(_context.is_causal_lm, self._skeleton.modules()):
+            if hasattr(type(owner), "loss_function"):
+                owner.loss_function = self._causal_loss  # type: ignore[assignment]
         sizes = ", ".join(f"{name}={axis[1]}" for name, axis in axes.items())
         self._summary = f"{summarize(module, recipe, reasons, recomputed)}\n  on the mesh {sizes}"
 
@@ -160,26 +163,44 @@ class Parallelized(Transformed):
 
         `labels` is laid out like the tokens that `apply` took, and is not shifted here.
         """
+        if self._vocabulary is None:
+            raise ValueError(
+                "cross_entropy: it is not known whether this model's logits are cut along 'tp'. "
+                "Call fp8fn.parallel.cross_entropy, with vocabulary=mesh['tp'] if they are."
+            )
         if self._cp[1] > 1:
             labels = shard_sequence_over(labels, self._cp, fill=ignore_index)
         return mean_cross_entropy(logits, labels, self._token_axes, *self._vocabulary, ignore_index)
 
     def _causal_loss(
-        self, logits: Tensor, labels: Tensor, ignore_index: int = IGNORED, **options: Any
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        vocab_size: int | None = None,
+        num_items_in_batch: Any = None,
+        ignore_index: int = IGNORED,
+        shift_labels: Tensor | None = None,
+        **_: Any,
     ) -> Tensor:
-        if options.get("num_items_in_batch") is not None:
-            raise ValueError(
-                "apply: the labels of all ranks are counted, so pass no num_items_in_batch."
-            )
-        shifted = options.get("shift_labels")
-        if shifted is None:
-            shifted = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
-        return self.cross_entropy(logits, shifted, ignore_index=ignore_index)
+        """In place of transformers' loss, whose signature it has."""
+        if num_items_in_batch is not None:
+            raise ValueError("apply: all ranks' labels are counted, so pass no num_items_in_batch.")
+        if shift_labels is None:
+            shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+        self._took_loss = True
+        return self.cross_entropy(logits, shift_labels, ignore_index=ignore_index)
 
     def _call(self, tensors: Tensors, args: Any, kwargs: Any) -> Any:
-        if any(name not in mapped_axes() for name in self._busy_axes):
-            _refuse_gradients(list(tensors.values()))
+        if self._busy_axes:
+            inputs = [x for x in torch_pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+            in_body = all(name in mapped_axes() for name in self._busy_axes)
+            check_differentiation([*tensors.values(), *inputs], in_body)
         if self._cp[1] > 1:
+            if self._has_own_positions and kwargs.get("position_ids") is None:
+                raise ValueError(
+                    "apply: this model numbers its positions in its own way, which it cannot do "
+                    "from a share of the sequence. On the axis 'cp', pass position_ids."
+                )
             args, kwargs = (), _context.shard_inputs(args, kwargs, self._cp, self._fp8_ring)
         if slots := self._arrangement.sequence_slots:
             tensors.update(dict.fromkeys(slots, _sequence(args, kwargs)))
@@ -197,21 +218,28 @@ class Parallelized(Transformed):
             slots = [join_name(name, slot) for name in names for slot in _mixins.AMAX_SLOTS]
             amaxes = zip(slots, _prefetch.find_amaxes(weights), strict=True)
             tensors.update({slot: amax for slot, amax in amaxes if amax is not None})
-        return super()._call(tensors, args, kwargs)
+        result = super()._call(tensors, args, kwargs)
+        took_loss, self._took_loss = self._took_loss, False
+        has_loss = kwargs.get("labels") is not None and self._from_transformers
+        if self._busy_axes and has_loss and not took_loss:
+            raise ValueError(
+                "apply: this model's own loss would be that of one rank's labels. Leave labels "
+                "out, and pass the logits to model.cross_entropy."
+            )
+        return result
 
 
-def _specs(
-    module: nn.Module, slots: dict[str, str], assignment: _plans.Assignment, dp: bool
-) -> dict[str, P]:
+def _specs(module: nn.Module, assignment: _plans.Assignment, dp: bool) -> dict[str, P]:
+    names = {id(param): name for name, param in module.named_parameters()}
     specs: dict[str, P] = {}
     for prefix, owner in module.named_modules():
-        for key, _ in owner.named_parameters(recurse=False, remove_duplicate=False):
-            slot, spec = join_name(prefix, key), spec_of(prefix, owner, key, assignment, dp)
-            if specs.setdefault(slots[slot], spec) != spec:
+        for key, param in owner.named_parameters(recurse=False, remove_duplicate=False):
+            name, spec = names[id(param)], spec_of(prefix, owner, key, assignment, dp)
+            if specs.setdefault(name, spec) != spec:
                 raise ValueError(
-                    f"parallelize: {slot!r} is tied to {slots[slot]!r}, but the plan cuts one as "
-                    f"{spec} and the other as {specs[slots[slot]]}. A tied embedding and head are "
-                    "'vocabulary' and 'column'."
+                    f"parallelize: {join_name(prefix, key)!r} is tied to {name!r}, but the plan "
+                    f"cuts one as {spec} and the other as {specs[name]}. A tied embedding and head "
+                    "are 'vocabulary' and 'column'."
                 )
     return specs
 
@@ -224,13 +252,3 @@ def _sequence(args: Any, kwargs: Any) -> Tensor:
     inputs = (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds"), *kwargs.values())
     x = next(x for x in inputs if isinstance(x, Tensor))
     return x.new_empty((x.shape[-2 if x.is_floating_point() else -1], 0), dtype=torch.uint8)
-
-
-@in_graph
-def _refuse_gradients(tensors: list[Tensor]) -> Tensor:
-    if any(map(is_tracked, tensors)):
-        raise ValueError(
-            "apply: on a mesh, gradients are right only through shard_map. Differentiate "
-            "shard_map(loss_fn, mesh, (model.specs, P(), model.batch_spec), P())."
-        )
-    return tensors[0].detach()

@@ -8,9 +8,11 @@ from torch import nn
 
 from fp8fn import _skeleton
 from fp8fn._checks import nearest
-from fp8fn.parallel._mesh import span
+from fp8fn.parallel._mesh import ALONE, AxisConstants, span
 
 STYLES = ("column", "row", "vocabulary", "split", "gather")
+
+_FUSED = ("qkv", "query_key_value", "gate_up", "c_attn")  # whose results are then split by width
 
 _FAMILIES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 _DECODER = {
@@ -58,6 +60,24 @@ def assign(module: nn.Module, plan: Mapping[str, str] | None, ranks: int, rank: 
         if style in ("column", "row", "vocabulary"):
             _fit(module, name, result, ranks, rank)
     return result
+
+
+def vocabulary(
+    module: nn.Module, assignment: Assignment, tp: AxisConstants
+) -> tuple[AxisConstants, int | None] | None:
+    """The axis that cuts the logits and their whole width, or None if the head is not known."""
+    if tp[1] == 1:
+        return ALONE, None
+    asked = (getattr(type(m), "get_output_embeddings", lambda m: None)(m) for m in module.modules())
+    head = next((head for head in asked if head is not None), None)
+    for name, layer in module.named_modules():
+        if layer is head:
+            return (
+                (tp, features(layer)[0])
+                if assignment.styles.get(name) == "column"
+                else (ALONE, None)
+            )
+    return None
 
 
 def _ready_plan(module: nn.Module) -> Mapping[str, str]:
@@ -116,6 +136,11 @@ def _fit(module: nn.Module, name: str, result: Assignment, ranks: int, rank: int
             "an nn.Embedding without max_norm" if style == "vocabulary" else "a plain linear layer"
         )
         raise ValueError(f"parallelize: the style {style!r} needs {kind}, which {name!r} is not.")
+    if style == "column" and any(part in name.rpartition(".")[2].lower() for part in _FUSED):
+        raise ValueError(
+            f"parallelize: {name!r} holds several projections end to end, which cutting its rows "
+            "would mix up. Give each a layer of its own."
+        )
     if span(size, ranks, ranks - 1)[1] == 0:
         raise ValueError(
             f"parallelize: the {size} features of {name!r} leave some of tp={ranks} none."
@@ -123,7 +148,7 @@ def _fit(module: nn.Module, name: str, result: Assignment, ranks: int, rank: int
 
     parent_name = name.rpartition(".")[0]
     parent = module.get_submodule(parent_name)
-    head_dim = getattr(parent, "head_dim", None)
+    head_dim = getattr(parent, "head_dim", None) if hasattr(parent, "config") else None
     if not isinstance(head_dim, int) or style == "vocabulary" or size % (head_dim * ranks) == 0:
         return
     heads, groups = max(size // head_dim, 1), getattr(parent, "num_key_value_groups", 1)

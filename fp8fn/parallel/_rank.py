@@ -10,6 +10,8 @@ import time
 import traceback
 from pathlib import Path
 
+_LINGER_SECONDS = 10
+
 
 def main(folder: Path, rank: int) -> None:
     threading.Thread(target=_die_with_parent, args=(os.dup(0),), daemon=True).start()
@@ -23,8 +25,9 @@ def main(folder: Path, rank: int) -> None:
         report, kind = pickle.dumps((*failure, pickled)), "error"
     (folder / f"{rank}.partial").write_bytes(report)
     (folder / f"{rank}.partial").rename(folder / f"{rank}.{kind}")
-    # Stay until every rank has a result: one may still be receiving from this one.
-    while len(list(folder.glob("*.result"))) < int(os.environ["WORLD_SIZE"]):
+    # Another rank may still be receiving from this one. If it waits for more, leaving tells it.
+    ranks, deadline = int(os.environ["WORLD_SIZE"]), time.monotonic() + _LINGER_SECONDS
+    while len(list(folder.glob("*.result"))) < ranks and time.monotonic() < deadline:
         time.sleep(0.02)
     os._exit(0)
 

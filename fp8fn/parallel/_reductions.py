@@ -19,7 +19,12 @@ IGNORED = -100
 
 
 def global_norm(grads: Any, specs: Any, mesh: DeviceMesh) -> Tensor:
-    """The Euclidean norm of the whole gradients, on every rank. Replicas count once."""
+    """The Euclidean norm of the whole gradients, on every rank. Replicas count once.
+
+    A dict of `specs` may also name parameters that have no gradient, such as frozen ones.
+    """
+    if isinstance(grads, dict) and isinstance(specs, dict):
+        specs = {name: spec for name, spec in specs.items() if name in grads}
     axes = axes_of("global_norm", mesh)
     groups: dict[int, list[Tensor]] = {}
     for leaf in match("global_norm", "grads", grads, specs, axes)[0]:

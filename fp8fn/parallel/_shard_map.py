@@ -20,6 +20,7 @@ from fp8fn._autograd import PerExample
 from fp8fn._internals import in_graph, is_tracked, levels
 from fp8fn._replay import ENCLOSING
 from fp8fn.parallel import _agreement, _wire
+from fp8fn.parallel._guards import reaches_a_leaf
 from fp8fn.parallel._mesh import Axis, AxisConstants, axes_of
 from fp8fn.parallel._specs import match, omitted
 
@@ -45,7 +46,12 @@ def shard_map(
     axes = axes_of("shard_map", mesh)
     names = [name for name, _, _, _ in axes]
 
-    def mapped(*args: Any) -> Any:
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or isinstance(in_specs, dict):
+            raise TypeError(
+                "shard_map: arguments go by position, and in_specs is one spec for all or a tuple "
+                "with an entry for each, as in (specs,)."
+            )
         if any(name in ENCLOSING for name in names):
             raise ValueError(f"shard_map: called inside another one over {tuple(ENCLOSING)}.")
         if isinstance(in_specs, (tuple, list)) and len(in_specs) != len(args):
@@ -55,14 +61,15 @@ def shard_map(
             )
         border = cross if torch.compiler.is_compiling() else torch.compiler.disable(cross)
         entered, args = border("args", args, in_specs, _enter)
-        # After a graph break inside `try`, Dynamo leaves this whole frame to Python. So `_leave`
+        # After a graph break inside a loop, Dynamo leaves this whole frame to Python. So `_leave`
         # always sees the autograd graph from end to end.
-        try:
-            ENCLOSING.extend(names)
-            result = f(*args)
-        finally:
-            for _ in names:
-                ENCLOSING.pop()
+        for _ in range(1):
+            try:
+                ENCLOSING.extend(names)
+                result = f(*args)
+            finally:
+                for _ in names:
+                    ENCLOSING.pop()
         return border("result", result, out_specs, _leave, entered[-1])[1]
 
     def cross(name: str, tree: Any, specs: Any, rule: Any, *token: Tensor) -> Any:
@@ -101,30 +108,14 @@ def _leave(tensors: Sequence[Tensor], axes: Omitted, token: Tensor) -> list[Tens
     at = [index for index, x in enumerate(tensors) if is_tracked(x)]
     if not at:
         return list(tensors)
-    if _depends_on_outside([tensors[i] for i in at], token):
+    entrances = {level.grad_fn for level in levels(token)}
+    if reaches_a_leaf([level for i in at for level in levels(tensors[i])], entrances.__contains__):
         raise ValueError(
             "shard_map: the function closes over a tensor that is differentiated, whose gradient "
             "would not be summed over the mesh. Pass it as an argument with a spec, or detach it."
         )
     copies = [math.prod(size for _, size, _, _ in axes[i]) for i in at]
     return _replace(tensors, at, _Leave.apply(_Axes(copies), token, *(tensors[i] for i in at)))
-
-
-def _depends_on_outside(results: Sequence[Tensor], token: Tensor) -> bool:
-    """Whether autograd can reach a leaf from `results` without passing the node of `token`."""
-    seen = {level.grad_fn for level in levels(token)} | {None}
-    tracked = [level for x in results for level in levels(x) if level.requires_grad]
-    if any(level.grad_fn is None for level in tracked):
-        return True
-    nodes: list[Any] = [level.grad_fn for level in tracked]
-    while nodes:
-        node = nodes.pop()
-        if node not in seen:
-            seen.add(node)
-            if not node.next_functions:
-                return True
-            nodes += [earlier for earlier, _ in node.next_functions]
-    return False
 
 
 class _Axes:

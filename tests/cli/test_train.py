@@ -1,4 +1,5 @@
 import copy
+import functools
 import json
 import math
 import re
@@ -83,7 +84,9 @@ def test_packed_records_have_the_loss_of_each_on_its_own():
     assert_same(loss, torch.cat(alone).mean(), TOLERANCE)
 
 
-def test_model_from_a_folder_trains_eager_and_compiled(tmp_path):
+def test_model_from_a_folder_trains_eager_and_compiled(tmp_path, monkeypatch):
+    # Inductor would take minutes here, and gets a whole step in test_compile.py.
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
     flags = [
         *tiny_run(tmp_path, tiny_llama(num_hidden_layers=1)),
         "--recipe",

@@ -19,7 +19,7 @@ def fused(x, how, bins):
     amax = fusible.amax(x, how.block)
     data, scale = fusible.cast(x, how, amax, bins, stored=True)
     values, _ = fusible.cast(x, how, amax, bins, stored=False)
-    return data, scale, values, fusible.decode(data, scale)
+    return data, scale, values, fusible.decode(data, scale, after=scale)
 
 
 @pytest.mark.parametrize(

@@ -100,6 +100,8 @@ def test_what_the_ring_lacks_is_refused(mesh):
         (language_model(attention_dropout=0.1), {}, "needs dropout"),
         (language_model("gemma2"), {}, "needs softcap"),
         (language_model(), {"attention_mask": torch.ones(4, 1, 7, 7)}, r"must be \[4, 7\]"),
+        (language_model(sliding_window=3), {}, "does not say whether it applies"),
+        (language_model("opt", ffn_dim=8), {}, "pass position_ids"),
         (language_model(), {"use_cache": True}, "use_cache"),
     ]:
         model = parallelize(module, mesh)

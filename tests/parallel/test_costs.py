@@ -8,8 +8,9 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.recording import join_fake_job
 from fp8fn import value_and_grad
-from fp8fn.parallel import P, parallelize, pmean, shard, shard_map
+from fp8fn.parallel import P, make_mesh, parallelize, pmean, shard, shard_map
 from tests.parallel.models import batch, language_model, mapped_loss
 from tests.ranks import Traffic, every_rank
 from tests.support import FP8_RECIPES, peak_bytes
@@ -70,8 +71,9 @@ def test_next_block_is_on_its_way_before_this_one_multiplies(mesh, remat):
 
 
 @pytest.mark.parametrize("way", ["eager", "compiled", "compiled remat", "backward of compiled"])
-@every_rank({"dp": 2})
-def test_gathered_weights_are_not_kept(mesh, way):
+def test_gathered_weights_are_not_kept(way):
+    join_fake_job(2)
+    mesh = make_mesh(dp=2)
     depth, width = 6, 256
     layers = [nn.Linear(width, width, bias=False) for _ in range(3 * depth)]
     module = nn.Sequential(*(nn.Sequential(*layers[i::depth]) for i in range(depth)))

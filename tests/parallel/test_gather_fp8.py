@@ -52,7 +52,10 @@ def test_delayed_state_and_gradients_match_one_process(mesh, compiled):
         return psum(fp8fn.dequantize(q).mm(x.T).sin().sum(), mesh)
 
     run = grad(shard_map(body, mesh, (P("dp"), P(), P("dp")), P(), check=True), (0, 1))
-    run, state = torch.compile(run, fullgraph=True) if compiled else run, fp8fn.init_scale_state()
+    run, state = (
+        torch.compile(run, fullgraph=True, backend="aot_eager", disable=not compiled),
+        fp8fn.init_scale_state(),
+    )
     for magnitude in (1, 8, 2):
         weight = torch.randn(4, 16) * magnitude
         assert_like_whole(mesh, weight, 0, state)

@@ -66,8 +66,15 @@ def test_compiled_gradients_match_one_process(mesh):
 
 @every_rank({"dp": 2, "tp": 2})
 def test_whole_step_is_one_graph_from_the_first_step(mesh):
-    model = parallelize(language_model(layers=1), mesh, "delayed", remat=BLOCKS)
-    optimizer, loss_fn = optim.adamw(1e-2), mapped_loss(model, check=False)
+    module = nn.Sequential(nn.Embedding(50, 8), nn.LayerNorm(8), nn.Linear(8, 8), nn.Linear(8, 8))
+    plan = {"0": "vocabulary", "1": "split", "2": "column", "3": "row"}
+    model, optimizer = parallelize(module, mesh, "delayed", plan=plan, remat="3"), optim.adamw(1e-2)
+    loss_fn = shard_map(
+        lambda p, s, tokens, _: par.psum(model.apply(p, s, tokens).square().sum(), mesh),
+        mesh,
+        (model.specs, P(), P("dp"), P("dp")),
+        P(),
+    )
 
     def step(params, state, opt_state, *data):
         loss, (grads, observed) = value_and_grad(loss_fn, (0, 1))(params, state, *data)
@@ -292,3 +299,38 @@ def test_tied_model_from_the_meta_device_resumes_bit_for_bit(mesh, tmp_path):
     loaded = checkpoint.load(tmp_path, (on_meta, state, optimizer.init(on_meta)), specs, mesh)
     assert all(state.bins.any() for layer in loaded[1].values() for state in layer.values())
     assert_same(step(*loaded), step(*second))
+
+
+@every_rank({"dp": 2})
+def test_own_loss_is_that_of_the_whole_batch_or_is_refused(mesh):
+    class Wrapper(nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, tokens, labels):
+            return self.inner(tokens, labels=labels)
+
+    module, data = Wrapper(language_model("gemma2", layers=1)), batch()  # it passes by position
+    results = loss_and_grads(parallelize(module, mesh, "none"), *data)
+    assert_same(results, own_loss_and_grads(module, *data), 2e-5)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 50}
+    model = parallelize(transformers.BertForMaskedLM(transformers.BertConfig(**sizes)), mesh)
+    with pytest.raises(ValueError, match="that of one rank's labels"):
+        model.apply(*model.init(), data[0], labels=data[1])
+
+
+@every_rank({"tp": 2})
+def test_gradients_and_losses_that_would_be_wrong_are_refused(mesh):
+    module = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model, x = parallelize(module, mesh, plan={"0": "column", "1": "row"}), torch.ones(2, 4)
+    params, state = model.init()
+    inside = torch.func.grad(lambda params: model.apply(params, state, x).sum())
+    with pytest.raises(ValueError, match="not within its body"):
+        shard_map(inside, mesh, (model.specs,), model.specs)(params)
+    with pytest.raises(ValueError, match="only through shard_map"):
+        torch.func.grad(lambda x: model.apply(params, state, x).sum())(x)
+    with pytest.raises(ValueError, match="not known whether this model's logits are cut"):
+        model.cross_entropy(x, torch.zeros(2, dtype=torch.long))
+    with pytest.raises(ValueError, match="several projections"):
+        par.check_mesh(nn.ModuleDict({"qkv": nn.Linear(4, 12)}), plan={"qkv": "column"}, tp=2)
