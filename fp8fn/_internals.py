@@ -108,7 +108,7 @@ def in_graph(f: Callable[P, R]) -> Callable[P, R]:
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         return unseen(*args, **kwargs)
 
-    skip_code(call.__code__)
+    skip_code(call.__code__)  # type: ignore[attr-defined]
     return torch.compiler.allow_in_graph(call)
 
 

@@ -36,7 +36,7 @@ def check_differentiation(tensors: list[Tensor], in_body: bool) -> Tensor:
         )
     # Plain leaves prove nothing: a compiled function's inputs are leaves.
     transformed = [x for x in tracked if len(levels(x)) > 1]
-    if not is_later_run() and reaches_a_leaf(transformed, lambda n: n.name() == "_EnterBackward"):
+    if not is_later_run() and reaches_a_leaf(transformed, lambda n: "_Enter" in n.name()):
         raise ValueError(
             "apply: a differentiated tensor did not come in through shard_map. Pass it as an "
             "argument, and differentiate shard_map(loss_fn, ...) from outside, not within its body."

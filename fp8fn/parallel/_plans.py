@@ -71,7 +71,7 @@ def vocabulary(
     asked = (getattr(type(m), "get_output_embeddings", lambda m: None)(m) for m in module.modules())
     head = next((head for head in asked if head is not None), None)
     for name, layer in module.named_modules():
-        if layer is head:
+        if head is not None and layer is head:
             return (
                 (tp, features(layer)[0])
                 if assignment.styles.get(name) == "column"

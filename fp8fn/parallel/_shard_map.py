@@ -59,18 +59,17 @@ def shard_map(
                 f"shard_map: in_specs has {len(in_specs)} entries, but the call has {len(args)} "
                 "arguments."
             )
-        border = cross if torch.compiler.is_compiling() else torch.compiler.disable(cross)
-        entered, args = border("args", args, in_specs, _enter)
-        # After a graph break inside a loop, Dynamo leaves this whole frame to Python. So `_leave`
-        # always sees the autograd graph from end to end.
-        for _ in range(1):
-            try:
-                ENCLOSING.extend(names)
-                result = f(*args)
-            finally:
-                for _ in names:
-                    ENCLOSING.pop()
-        return border("result", result, out_specs, _leave, entered[-1])[1]
+        entered, args = cross("args", args, in_specs, _enter)
+        # After a graph break inside `try`, Dynamo leaves the rest of this frame to Python. So
+        # `_leave` always sees the autograd graph from end to end.
+        try:
+            ENCLOSING.extend(names)
+            result = f(*args)
+        finally:
+            for _ in names:
+                ENCLOSING.pop()
+        leave = cross if torch.compiler.is_compiling() else torch.compiler.disable(cross)
+        return leave("result", result, out_specs, _leave, entered[-1])[1]
 
     def cross(name: str, tree: Any, specs: Any, rule: Any, *token: Tensor) -> Any:
         leaves, rebuild = match("shard_map", name, tree, specs, axes)

@@ -62,11 +62,13 @@ def test_text_may_begin_with_a_line_that_is_too_much_for_the_json_parser(charact
 
 
 def test_each_pass_covers_the_training_data_once_and_never_the_held_out_end():
-    def batches(seed=0):
-        return Batches([list(range(161))], "", batch_size=2, seq_len=4, seed=seed)
+    def batches(seed):
+        return Batches([list(range(85))], "x", batch_size=5, seq_len=4, seed=seed)
 
-    passes = [torch.cat([batches()[i].tokens for i in range(at, at + 19)]) for at in (0, 19)]
-    assert all(sorted(tokens.flatten().tolist()) == list(range(152)) for tokens in passes)
+    data = batches(0)
+    passes = [torch.cat([data[i].labels for i in range(start, start + 4)]) for start in (0, 4)]
+    assert all(sorted(p.flatten().tolist()) == list(range(1, 81)) for p in passes)
+    assert data.held_out.labels.tolist() == [[81, 82, 83, 84]]
     assert not torch.equal(*passes)
-    assert not torch.equal(batches()[0].tokens, batches(seed=1)[0].tokens)
-    assert batches().held_out.labels.flatten().tolist() == list(range(153, 161))
+    assert torch.equal(batches(0)[5].tokens, data[5].tokens)
+    assert not torch.equal(batches(1)[5].tokens, data[5].tokens)
