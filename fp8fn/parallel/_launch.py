@@ -1,6 +1,7 @@
 """Running a function on local ranks, each a process of its own."""
 
 import contextlib
+import importlib
 import os
 import pickle
 import signal
@@ -10,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -30,6 +32,14 @@ class RankError(RuntimeError):
         self.rank = rank
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: Any) -> Any:
+        # cloudpickle fails on modules of a class of their own, such as torch.ops.
+        if isinstance(obj, ModuleType) and type(obj) is not ModuleType:
+            return importlib.import_module, (obj.__name__,)
+        return super().reducer_override(obj)
+
+
 def launch(f: Callable[..., R], world_size: int, *args: Any) -> list[R]:
     """Each rank's result of `f(*args)`, run in `world_size` new processes on this machine.
 
@@ -39,10 +49,11 @@ def launch(f: Callable[..., R], world_size: int, *args: Any) -> list[R]:
     """
     if not isinstance(world_size, int) or world_size < 1:
         raise ValueError(f"launch: world_size must be a positive integer, not {world_size!r}.")
-    job = pickle.dumps(sys.path) + cloudpickle.dumps((f, args))
     with tempfile.TemporaryDirectory(prefix="fp8fn-") as name, contextlib.ExitStack() as stack:
         folder = Path(name)
-        (folder / "job").write_bytes(job)
+        with (folder / "job").open("wb") as job:
+            pickle.dump(sys.path, job)
+            _Pickler(job).dump((f, args))
         ranks = []
         for rank in range(world_size):
             ranks.append(_start(folder, rank, world_size))

@@ -201,7 +201,8 @@ def _pad(x: Tensor, dim: int, before: int, after: int) -> Tensor:
 @torch.library.custom_op("fp8fn::to_bytes", mutates_args=())
 def _to_bytes(x: Tensor, shape: list[int]) -> Tensor:
     """`x`, padded with zeros to `shape`."""
-    flat = x.new_zeros(math.prod(shape) * x.itemsize, dtype=torch.uint8)
+    make = x.new_empty if list(x.shape) == shape else x.new_zeros
+    flat = make(math.prod(shape) * x.itemsize, dtype=torch.uint8)
     bits = _INTEGERS[x.itemsize]
     flat.view(bits).view(shape)[tuple(slice(n) for n in x.shape)] = x.view(bits)
     return flat

@@ -67,8 +67,17 @@ def start_scatter(whole: Tensor, cut: Cut) -> Callable[[], Tensor]:
     axis = cut.axis
     if axis.size == 1:
         return lambda: whole
-    pending = collectives.reduce_scatter_tensor(split(whole, cut), "sum", axis.size, axis.group)
-    return lambda: wait(pending, axis)[0].narrow(cut.dim, 0, cut.length).contiguous()
+    parts, ones = split(whole, cut), [1] * axis.size
+    if whole.is_cpu:  # gloo's reduce-scatter takes twice as long as sending the terms
+        pending = collectives.all_to_all_single(parts, ones, ones, axis.group)
+    else:
+        pending = collectives.reduce_scatter_tensor(parts, "sum", axis.size, axis.group)
+
+    def finish() -> Tensor:
+        terms = wait(pending, axis).narrow(cut.dim + 1, 0, cut.length)
+        return terms[0].contiguous() if len(terms) == 1 else terms.sum(0, dtype=terms.dtype)
+
+    return finish
 
 
 def exchange(x: Tensor, outgoing: Cut, incoming: Cut) -> Tensor:
