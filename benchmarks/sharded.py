@@ -68,7 +68,7 @@ def traffic() -> list[str]:
 def memory(modes: list[str]) -> list[str]:
     """A whole step of one rank among 4. With so few tokens, activations hardly count."""
     join_fake_job(ranks := 4)
-    module, optimizer = llama(6), optim.adamw()
+    module, optimizer = llama(4), optim.adamw()
     model = parallel.parallelize(module, parallel.make_mesh(dp=ranks), skip="lm_head")
     whole, block = (sum(p.nbytes for p in m.parameters()) for m in (module, module.model.layers[0]))
     rows = ["| Mode | Peak MiB | 1/W of the whole | plus two blocks |", "|---|--:|--:|--:|"]
