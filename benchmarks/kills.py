@@ -6,6 +6,8 @@ The ranks are forked from this process, which saves importing torch for each of 
 """
 
 import argparse
+import contextlib
+import io
 import json
 import os
 import random
@@ -17,9 +19,9 @@ import traceback
 from pathlib import Path
 
 import torch
-from transformers import LlamaForCausalLM, TokenizersBackend  # noqa: F401
 
-import fp8fn.cli.train
+import fp8fn
+from fp8fn.cli import models
 from fp8fn.cli.app import app
 from fp8fn.parallel._mesh import join, loopback_settings
 
@@ -34,9 +36,8 @@ def start(out: Path, ranks: int, flags: list[str]) -> list[int]:
             pids.append(pid)
             continue
         try:
-            os.environ.update(loopback_settings(), WORLD_SIZE=str(ranks), CUDA_VISIBLE_DEVICES="")
+            os.environ.update(loopback_settings(), WORLD_SIZE=str(ranks))
             sys.stdout = Path(os.devnull).open("w")  # noqa: SIM115
-            torch.set_num_threads(1)
             join(store=torch.distributed.FileStore(str(store), ranks), rank=rank, world_size=ranks)
             app(["train", *FLAGS, *flags, "--out", str(out), "--resume"], standalone_mode=False)
         except BaseException:
@@ -69,6 +70,11 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
     args = parser.parse_args()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    torch.set_num_threads(1)
+    models.BYTES_IN_SAMPLE = 1
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        app(["train", *FLAGS, "--steps", "1", "--out", folder], standalone_mode=False)  # imports
     print(
         "| Ranks | Kills | Inside a save | Steps | Bit for bit |\n|--:|--:|--:|--:|---|", flush=True
     )

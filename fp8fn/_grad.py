@@ -48,7 +48,14 @@ def value_and_grad(
             return value, [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
         given = [primal for primal in primals if primal is not None]
-        value, pullback, tensors = torch.func.vjp(scalar, given, has_aux=True)  # type: ignore[misc]
+        # After a graph break inside `try`, Dynamo leaves the rest of this frame to Python. On
+        # torch 2.11, a pullback that it compiled apart from its forward would return zeros.
+        try:
+            value, pullback, tensors = torch.func.vjp(scalar, given, has_aux=True)  # type: ignore[misc]
+        finally:
+            del given
+        if not torch.compiler.is_compiling():
+            pullback = torch.compiler.disable(pullback)
         (grads,) = pullback(torch.ones_like(value), retain_graph=False, create_graph=False)
         grads = rebuild(seal(grads, [value]))
         grads = grads[0] if isinstance(argnums, int) else grads

@@ -39,6 +39,7 @@ class _Region:
         args, kwargs = torch_pytree.tree_unflatten(leaves, self.structure)
         return self.f(*args, **kwargs)
 
+    @torch.compiler.disable  # Dynamo would compile the pullback apart from its forward
     def gradients(
         self, tensors: Sequence[Tensor], wanted: Sequence[bool], cotangents: Sequence[Tensor | None]
     ) -> Sequence[Tensor]:

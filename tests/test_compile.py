@@ -161,6 +161,16 @@ def test_whole_training_step_is_one_graph_from_the_first_step(recipe, remat, tol
     assert counter.frame_count == 1
 
 
+def test_graph_break_under_value_and_grad_does_not_zero_the_gradient():
+    def loss(x):
+        y = x.sin()
+        torch._dynamo.graph_break()
+        return y.sum()
+
+    x = torch.randn(3)
+    assert_same(torch.compile(fp8fn.value_and_grad(loss), backend="aot_eager")(x)[1], x.cos())
+
+
 class Breaks(torch.nn.Module):
     def __init__(self):
         super().__init__()

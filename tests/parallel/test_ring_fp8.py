@@ -118,7 +118,8 @@ def test_inductor_makes_one_graph_with_a_hop_behind_each_transfer(mesh):
     *expected, expected_observed = run(*qkv, new_state(), documents)
     assert_same(actual, expected, TOLERANCE[torch.float32])
     assert_same(observed, expected_observed)
-    transfers = list(re.finditer(r"(\w+) = torch\.ops\.\w+\.all_to_all_single", code))
+    calls = re.finditer(r"(\w+) = torch\.ops\.\w+\.all_to_all_single.*", code)
+    transfers = [call for call in calls if "[1, 1], [1, 1]" not in call[0]]  # that is a scatter
     assert len(transfers) == 3 + 4  # `local` runs forward twice
     for start in transfers:
         meanwhile, waits, _ = code[start.end() :].partition(f"wait_tensor.default({start[1]})")
