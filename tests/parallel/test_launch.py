@@ -24,7 +24,8 @@ from fp8fn.parallel import launch, make_mesh, psum
 offset = 10
 def f(k):
     mesh = make_mesh(dp=2)
-    return psum(torch.ops.aten.mul(torch.tensor(k), mesh.get_rank()), mesh) + offset + mesh.get_rank()
+    mine = torch.ops.aten.mul(torch.tensor(k), mesh.get_rank())
+    return psum(mine, mesh) + offset + mesh.get_rank()
 print(*map(int, launch(f, 2, 3)), flush=True)
 def orphan():
     print(os.getpid())
