@@ -46,7 +46,7 @@ def packed(length=9):
 @every_rank({"cp": 3}, {"cp": 2, "tp": 2}, {"dp": 2, "cp": 2})
 def test_whole_packed_and_padded_sequences(mesh, family, options):
     module = language_model(family, (4, 2), **options)
-    for length in (2, 8, 13):  # at 8 on two ranks, one holds the positions 0, 1, 6 and 7
+    for length in (3, 8, 13):  # at 8 on two ranks, one holds the positions 0, 1, 6 and 7
         tokens = batch(2, length)[0]
         assert_like_one_process(module, mesh, {"input_ids": tokens, "labels": tokens})
     assert_like_one_process(module, mesh, packed(), remat="model.layers.*")
