@@ -1,6 +1,7 @@
 """What the documentation promises."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -17,7 +18,8 @@ PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
-    exec(compile(code, page.name, "exec"), {"__name__": "example"})
+    (tmp_path / "example.py").write_text(code)
+    runpy.run_path("example.py", run_name="__main__")
 
 
 def test_links_between_pages_lead_somewhere():
