@@ -23,7 +23,7 @@ import torch
 import fp8fn
 from fp8fn.cli import models
 from fp8fn.cli.app import app
-from fp8fn.parallel._mesh import join, loopback_settings
+from fp8fn.parallel._comm.mesh import join, loopback_settings
 
 FLAGS = ["--recipe", "delayed", "--batch-size", "2", "--seq-len", "16", "--save-every", "1"]
 

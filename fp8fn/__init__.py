@@ -1,18 +1,18 @@
 """FP8 training for PyTorch as pure functions."""
 
 from fp8fn import checkpoint, costs, numerics, optim, parallel
-from fp8fn._check_kernels import check_kernels
-from fp8fn._grad import value_and_grad
-from fp8fn._linear import linear
-from fp8fn._loss import linear_cross_entropy
-from fp8fn._matmul import scaled_matmul
-from fp8fn._mlp import gated_mlp
-from fp8fn._plan import describe_kernels
+from fp8fn._autodiff.grad import value_and_grad
+from fp8fn._autodiff.remat import remat
+from fp8fn._layers.check_kernels import check_kernels
+from fp8fn._layers.cross_entropy import linear_cross_entropy
+from fp8fn._layers.linear import linear
+from fp8fn._layers.mlp import gated_mlp
+from fp8fn._layers.plan import describe_kernels
+from fp8fn._layers.scaled_matmul import scaled_matmul
+from fp8fn._model.transform import Transformed, transform
 from fp8fn._quantized import Quantized, dequantize, quantize
 from fp8fn._recipe import Recipe
-from fp8fn._remat import remat
 from fp8fn._state import ScaleState, init_linear_state, init_scale_state, update_state
-from fp8fn._transform import Transformed, transform
 from fp8fn.parallel import all_gather_fp8, ring_attention, shard
 
 __version__ = "0.1.0"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8fn._autograd import PerExample, mark_constant
+from fp8fn._autodiff.functions import PerExample, mark_constant
 from fp8fn._checks import as_block, check_format, check_same_device, check_source
 from fp8fn._internals import in_graph, register_dataclass
 from fp8fn._state import ScaleState, bins_of

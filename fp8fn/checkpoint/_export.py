@@ -14,8 +14,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from fp8fn._checks import some
-from fp8fn._selection import Globs
-from fp8fn._skeleton import weightless_copy
+from fp8fn._model.selection import Globs
+from fp8fn._model.skeleton import weightless_copy
 from fp8fn.checkpoint import _serving
 from fp8fn.checkpoint._folder import make_folders, publish, sync
 from fp8fn.checkpoint._manifest import StrPath

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from fp8fn._internals import key_name, torch_pytree
 from fp8fn._quantized import Quantized, check_quantized
 from fp8fn._state import ScaleState
-from fp8fn.parallel._mesh import AxisConstants
-from fp8fn.parallel._shard import check_blocks
-from fp8fn.parallel._specs import Leaf, match
+from fp8fn.parallel._comm.mesh import AxisConstants
+from fp8fn.parallel._sharding.shard import check_blocks
+from fp8fn.parallel._sharding.specs import Leaf, match
 
 Json = dict[str, Any]
 

@@ -12,7 +12,7 @@ from fp8fn.checkpoint import _files, _manifest
 from fp8fn.checkpoint._leaves import Flat, Json, flatten
 from fp8fn.checkpoint._manifest import StrPath
 from fp8fn.checkpoint._ranks import Ranks
-from fp8fn.parallel._shard import region
+from fp8fn.parallel._sharding.shard import region
 
 Tree = TypeVar("Tree")
 Region = list[tuple[int, int]]

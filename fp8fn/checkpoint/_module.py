@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from fp8fn.checkpoint._ranks import Ranks
-from fp8fn.parallel._shard import region
-from fp8fn.parallel._specs import match
+from fp8fn.parallel._sharding.shard import region
+from fp8fn.parallel._sharding.specs import match
 
 Tensors = dict[str, Tensor]
 

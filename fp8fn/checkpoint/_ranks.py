@@ -9,8 +9,8 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from fp8fn.kernels.blocks import pad_to
-from fp8fn.parallel import _wire
-from fp8fn.parallel._mesh import Axis, AxisConstants, axes_of
+from fp8fn.parallel._comm import wire
+from fp8fn.parallel._comm.mesh import Axis, AxisConstants, axes_of
 
 R = TypeVar("R")
 
@@ -41,8 +41,8 @@ class Ranks:
         for axis in [Axis(*axis) for axis in reversed(self.axes) if axis[1] > 1]:
             text = bytearray(json.dumps(values).encode())
             mine = torch.frombuffer(text, dtype=torch.uint8).to(self.device)
-            lengths = _wire.stack(torch.tensor(len(text), device=self.device), axis).tolist()
-            rows = _wire.stack(pad_to(mine, [max(lengths)]), axis).cpu().numpy()
+            lengths = wire.stack(torch.tensor(len(text), device=self.device), axis).tolist()
+            rows = wire.stack(pad_to(mine, [max(lengths)]), axis).cpu().numpy()
             texts = [row[:length].tobytes() for row, length in zip(rows, lengths, strict=True)]
             values = [value for text in texts for value in json.loads(text)]
         return values

@@ -13,8 +13,8 @@ from fp8fn.checkpoint._folder import Draft, file_name, sync
 from fp8fn.checkpoint._leaves import Flat, Json, flatten
 from fp8fn.checkpoint._manifest import StrPath
 from fp8fn.checkpoint._ranks import Ranks, position
-from fp8fn.parallel._shard import region, whole_shapes
-from fp8fn.parallel._specs import omitted
+from fp8fn.parallel._sharding.shard import region, whole_shapes
+from fp8fn.parallel._sharding.specs import omitted
 
 Shapes = dict[str, list[int]]
 

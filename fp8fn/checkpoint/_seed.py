@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fp8fn._checks import some
 from fp8fn._internals import TorchDispatchMode, reset_method, torch_pytree
-from fp8fn._skeleton import real_buffers, weightless_copy
+from fp8fn._model.skeleton import real_buffers, weightless_copy
 from fp8fn.checkpoint._module import Cutter, Tensors
 
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8fn import _selection
 from fp8fn._checks import some
+from fp8fn._model import selection
+from fp8fn._model.selection import Globs
+from fp8fn._model.skeleton import is_linear
 from fp8fn._quantized import quantize
-from fp8fn._selection import Globs
-from fp8fn._skeleton import is_linear
 
 FINE_GRAINED, COMPRESSED = "fine-grained", "compressed-tensors"
 
@@ -32,7 +32,7 @@ def choose_layers(model: Any, format: str, skip: Globs) -> dict[str, str | None]
         )
     layers = {name: m for name, m in model.named_modules(remove_duplicate=False) if is_linear(m)}
     try:
-        skipped = _selection.skipped(model, skip, layers)
+        skipped = selection.skipped(model, skip, layers)
     except ValueError as error:
         raise ValueError(f"export:{str(error).partition(':')[2]}") from None
     uses = Counter(id(x) for _, x in model.named_parameters(remove_duplicate=False))

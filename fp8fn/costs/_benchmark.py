@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8fn._plan import describe_kernels
+from fp8fn._layers.plan import describe_kernels
 from fp8fn._recipe import Recipe, quantizes
 from fp8fn.costs import _workloads
 from fp8fn.costs._rivals import Rival, rivals

@@ -13,15 +13,16 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fp8fn import _skeleton, optim, parallel
-from fp8fn._grad import value_and_grad
-from fp8fn._head import is_causal_lm
+from fp8fn import optim, parallel
+from fp8fn._autodiff.grad import value_and_grad
 from fp8fn._internals import fake_store
-from fp8fn._plan import describe_kernels
+from fp8fn._layers.plan import describe_kernels
+from fp8fn._model.head import is_causal_lm
+from fp8fn._model.selection import Globs, Selection, select
+from fp8fn._model.skeleton import weightless_copy
+from fp8fn._model.transform import Tensors, Transformed, join_name, transform
 from fp8fn._recipe import Recipe, quantizes, resolve
-from fp8fn._selection import Globs, Selection, select
 from fp8fn._state import update_state
-from fp8fn._transform import Tensors, Transformed, join_name, transform
 from fp8fn.costs import _depth
 from fp8fn.costs._gpus import GPU, resolve_gpu, target_for
 from fp8fn.costs._layers import check_counts, too_small
@@ -129,7 +130,7 @@ def traceable(module: Any) -> Any:
     """A copy on the meta device that builds no mask, since transformers reads values for that."""
     import transformers
 
-    copy: Any = _skeleton.weightless_copy(module)
+    copy: Any = weightless_copy(module)
     for name, param in module.named_parameters():
         copy.get_parameter(name).requires_grad_(param.requires_grad)
     if module.is_backend_compatible():

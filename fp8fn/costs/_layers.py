@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8fn import _skeleton
-from fp8fn._linear import describe, linear_bins, run_layer
+from fp8fn._layers.linear import describe, linear_bins, run_layer
+from fp8fn._model.skeleton import is_linear
 from fp8fn._recipe import Recipe, quantizes, resolve
 from fp8fn._state import init_linear_state
 from fp8fn.costs._gpus import GPU, resolve_gpu
 from fp8fn.costs._trace import trace
-from fp8fn.parallel import _plans
+from fp8fn.parallel._model import plans
 
 # Layers that are called with the input of a sibling, and so find it cast already.
 _FOLLOWS = {
@@ -49,8 +49,8 @@ def too_small(
     recipe, gpu = resolve(recipe), resolve_gpu(gpu)
     if not quantizes(recipe):
         return []
-    assignment = _plans.assign(module, None, tp, 0)
-    layers = {name: layer for name, layer in module.named_modules() if _skeleton.is_linear(layer)}
+    assignment = plans.assign(module, None, tp, 0)
+    layers = {name: layer for name, layer in module.named_modules() if is_linear(layer)}
 
     def gains(name: str) -> bool:
         weight: Any = layers[name].weight

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from fp8fn._internals import torch_pytree
-from fp8fn._plan import make_plan
+from fp8fn._layers.plan import make_plan
+from fp8fn._model.transform import transform
 from fp8fn._recipe import Recipe
 from fp8fn._state import init_scale_state, update_state
-from fp8fn._transform import transform
 from fp8fn.kernels import blocks, ops
-from fp8fn.kernels.matmul import prepare
+from fp8fn.kernels.gemm.matmul import prepare
 from fp8fn.kernels.targets import target_of
 
 # For an H100: a cast's share of the bandwidth of a copy, and speed-ups over compiled bf16.

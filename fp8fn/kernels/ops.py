@@ -11,10 +11,12 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from fp8fn.kernels import blocks, emulation, layouts, reference, scales, vendor
+from fp8fn.kernels import blocks, layouts, scales
+from fp8fn.kernels.cast import emulation, reference
+from fp8fn.kernels.cast.requests import COLUMN_MAJOR, VALUES, Order, unflatten
+from fp8fn.kernels.cast.requests import ROW_MAJOR as ROW_MAJOR
 from fp8fn.kernels.formats import Cast, wide
-from fp8fn.kernels.requests import COLUMN_MAJOR, VALUES, Order, unflatten
-from fp8fn.kernels.requests import ROW_MAJOR as ROW_MAJOR
+from fp8fn.kernels.gemm import vendor
 from fp8fn.kernels.targets import STANDARD, TRITON_GEMM, target_of, tiles_hold
 
 P = ParamSpec("P")
@@ -71,7 +73,8 @@ def cast(
     requests = unflatten(extents, forms, arranged)
     order = Order(dtype, power_of_two, requests, bins, amax)
     if triton and x.numel() and order.suits_triton:
-        from fp8fn.kernels import triton_casts, triton_sources  # only a GPU needs Triton
+        from fp8fn.kernels.triton import casts as triton_casts  # only a GPU needs Triton
+        from fp8fn.kernels.triton import sources as triton_sources
 
         return triton_casts.cast(triton_sources.plain(x), [order])
     whole, results = x.new_empty(0, dtype=torch.float32), []
@@ -94,7 +97,8 @@ def amax(x: Tensor, block: list[int], triton: bool) -> Tensor:
     """The largest magnitude of each block."""
     extents = tuple(block)
     if triton and x.numel() and tiles_hold(extents):
-        from fp8fn.kernels import triton_casts, triton_sources
+        from fp8fn.kernels.triton import casts as triton_casts
+        from fp8fn.kernels.triton import sources as triton_sources
 
         return triton_casts.find_amax(triton_sources.plain(x), [[extents]], [None])[0][extents]
     return blocks.amax(blocks.tile(x, extents)).contiguous()
@@ -121,7 +125,7 @@ def decode(data: Tensor, scale: Tensor, block: list[int], dtype: torch.dtype) ->
 def observe(amax: Tensor, dtype: torch.dtype) -> Tensor:
     """The observation of a tensor with this amax."""
     if target_of(amax.device).triton and dtype in STANDARD and amax.dtype == torch.float32:
-        from fp8fn.kernels import triton_casts
+        from fp8fn.kernels.triton import casts as triton_casts
 
         return triton_casts.observe(amax, dtype)
     return scales.observe(amax, dtype)
@@ -157,7 +161,7 @@ def matmul(
         assert scale_b is not None
         operands = (a, scale_a, block_a), (b, scale_b, block_b)
         if gemm == TRITON_GEMM:
-            from fp8fn.kernels import triton_gemm
+            from fp8fn.kernels.triton import gemm as triton_gemm
 
             return triton_gemm.matmul(*operands, out_dtype)
         return vendor.matmul(*operands, gemm, out_dtype, fast_accum)

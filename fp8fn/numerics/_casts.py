@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from fp8fn._recipe import Recipe
-from fp8fn.kernels import blocks, emulation
+from fp8fn.kernels import blocks
+from fp8fn.kernels.cast import emulation
 from fp8fn.kernels.formats import FORMATS, Cast
 from fp8fn.kernels.scales import BINS, MIN_SCALE
 

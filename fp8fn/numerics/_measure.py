@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8fn._audit import Audit
 from fp8fn._internals import torch_pytree
-from fp8fn._linear import linear
+from fp8fn._layers.linear import linear
+from fp8fn._model.audit import Audit
+from fp8fn._model.skeleton import is_conv1d, is_linear, watch
+from fp8fn._model.transform import Transformed, join_name
 from fp8fn._quantized import Quantized, extents
 from fp8fn._recipe import Recipe, resolve
-from fp8fn._skeleton import is_conv1d, is_linear, watch
-from fp8fn._transform import Transformed, join_name
 from fp8fn.kernels.formats import Cast
 from fp8fn.numerics._layer import Layer
 from fp8fn.numerics._report import Report

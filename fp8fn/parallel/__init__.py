@@ -1,6 +1,6 @@
 """Training on a mesh of ranks: everything that communicates."""
 
-from fp8fn.parallel._collectives import (
+from fp8fn.parallel._comm.collectives import (
     all_gather,
     all_to_all,
     pmax,
@@ -9,19 +9,19 @@ from fp8fn.parallel._collectives import (
     psum,
     psum_scatter,
 )
-from fp8fn.parallel._drawing import plot_pieces
-from fp8fn.parallel._dtensor import from_dtensor, to_dtensor
-from fp8fn.parallel._gather_fp8 import all_gather_fp8
-from fp8fn.parallel._launch import RankError, launch
-from fp8fn.parallel._mesh import make_mesh
-from fp8fn.parallel._mesh_linear import column_linear, row_linear
-from fp8fn.parallel._parallelize import Parallelized, check_mesh, parallelize
-from fp8fn.parallel._reductions import cross_entropy, global_norm
-from fp8fn.parallel._ring_attention import ring_attention
-from fp8fn.parallel._sequence import shard_sequence, unshard_sequence
-from fp8fn.parallel._shard import shard, unshard
-from fp8fn.parallel._shard_map import shard_map
-from fp8fn.parallel._specs import P
+from fp8fn.parallel._comm.gather_fp8 import all_gather_fp8
+from fp8fn.parallel._comm.mesh import make_mesh
+from fp8fn.parallel._launch.launch import RankError, launch
+from fp8fn.parallel._linear.layers import column_linear, row_linear
+from fp8fn.parallel._model.parallelize import Parallelized, check_mesh, parallelize
+from fp8fn.parallel._ring.attention import ring_attention
+from fp8fn.parallel._ring.sequence import shard_sequence, unshard_sequence
+from fp8fn.parallel._sharding.drawing import plot_pieces
+from fp8fn.parallel._sharding.dtensor import from_dtensor, to_dtensor
+from fp8fn.parallel._sharding.reductions import cross_entropy, global_norm
+from fp8fn.parallel._sharding.shard import shard, unshard
+from fp8fn.parallel._sharding.shard_map import shard_map
+from fp8fn.parallel._sharding.specs import P
 
 __all__ = [
     "P",

@@ -9,7 +9,8 @@ from typer.testing import CliRunner
 
 import fp8fn
 from fp8fn.cli.doctor import RECIPES, doctor
-from fp8fn.kernels import emulation, fused, ops
+from fp8fn.kernels import ops
+from fp8fn.kernels.cast import emulation, fused
 from tests.support import FP8_RECIPES
 
 

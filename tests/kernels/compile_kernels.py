@@ -21,8 +21,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import fp8fn
-from fp8fn._plan import make_plan
-from fp8fn.kernels import fused, launch, matmul, ops, recast, targets
+from fp8fn._layers.plan import make_plan
+from fp8fn.kernels import ops, targets
+from fp8fn.kernels.cast import fused, recast
+from fp8fn.kernels.gemm import matmul
+from fp8fn.kernels.triton import launch
 
 SHARED_KIB = {89: 99, 90: 227, 100: 227, 120: 99}  # the most that one program may have
 FP8_MMA = {89: "QMMA", 90: "QGMMA", 100: "UTCQMMA", 120: "QMMA"}

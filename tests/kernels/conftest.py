@@ -60,5 +60,5 @@ def interpreter(monkeypatch):
 
 @pytest.fixture(params=[0, 1], ids=["first candidate", "second candidate"])
 def candidate(request):
-    with pytest.importorskip("fp8fn.kernels.launch").using_candidate(request.param):
+    with pytest.importorskip("fp8fn.kernels.triton.launch").using_candidate(request.param):
         yield

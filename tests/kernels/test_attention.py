@@ -9,7 +9,9 @@ import torch
 import torch.nn.functional as F
 
 import fp8fn
-from fp8fn.kernels import attention, hop, targets
+from fp8fn.kernels import targets
+from fp8fn.kernels.attention import hop
+from fp8fn.kernels.attention import tile as attention
 from fp8fn.parallel import ring_attention
 from tests.attention import assert_like_dense, operands
 from tests.ranks import every_rank

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from fp8fn.kernels import emulation, fusible, reference
 from fp8fn.kernels.blocks import ROW, TENSOR
+from fp8fn.kernels.cast import emulation, fusible, reference
 from fp8fn.kernels.formats import Cast
 from tests.oracle import E4M3, E5M2
 from tests.support import assert_same

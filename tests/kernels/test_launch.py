@@ -9,12 +9,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fp8fn.kernels import fused, matmul, targets
+from fp8fn.kernels import targets
+from fp8fn.kernels.cast import fused
+from fp8fn.kernels.gemm import matmul
 from tests.kernels.test_triton_casts import bins_at
 from tests.kernels.test_triton_fused import plan_for
 from tests.support import FP8_RECIPES, Watch, assert_same, linear_and_grads
 
-launch = pytest.importorskip("fp8fn.kernels.launch")
+launch = pytest.importorskip("fp8fn.kernels.triton.launch")
 
 READS = {"tensorwise": 2, "delayed": 1, "rowwise": 2, "blockwise": 1, "mxfp8": 1}
 NO_TRAFFIC = ("new_empty", "view", "transpose", "slice", "detach", "alias", "promote_types")

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import fp8fn
-from fp8fn.kernels import matmul, ops, targets
+from fp8fn.kernels import ops, targets
+from fp8fn.kernels.gemm import matmul
 from tests import oracle
 from tests.kernels.gemm_rules import Gemm
 from tests.support import FP8_RECIPES, assert_same, error, inputs_for, linear_and_grads, tiny_llama

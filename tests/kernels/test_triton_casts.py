@@ -5,15 +5,16 @@ import math
 import pytest
 import torch
 
-from fp8fn.kernels import layouts, ops, reference, scales
+from fp8fn.kernels import layouts, ops, scales
 from fp8fn.kernels.blocks import COLUMN, ROW, TENSOR
+from fp8fn.kernels.cast import reference
+from fp8fn.kernels.cast.requests import Order, Request
 from fp8fn.kernels.formats import Cast
 from fp8fn.kernels.layouts import EXPONENTS, GRID, ROWS, RUNS, SWIZZLED, TILES
-from fp8fn.kernels.requests import Order, Request
 from tests.oracle import E4M3, E5M2
 
-triton_casts = pytest.importorskip("fp8fn.kernels.triton_casts")
-triton_sources = pytest.importorskip("fp8fn.kernels.triton_sources")
+triton_casts = pytest.importorskip("fp8fn.kernels.triton.casts")
+triton_sources = pytest.importorskip("fp8fn.kernels.triton.sources")
 pytestmark = [
     pytest.mark.usefixtures("interpreter"),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # NumPy's, about inf and NaN

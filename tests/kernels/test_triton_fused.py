@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fp8fn import dequantize, quantize
-from fp8fn._check_kernels import _values, check_kernels
-from fp8fn._plan import make_plan
+from fp8fn._layers.check_kernels import _values, check_kernels
+from fp8fn._layers.plan import make_plan
 from fp8fn._recipe import Recipe
-from fp8fn.kernels import fused, targets
-from fp8fn.kernels.matmul import Operand
-from fp8fn.kernels.recast import recast
+from fp8fn.kernels import targets
+from fp8fn.kernels.cast import fused
+from fp8fn.kernels.cast.recast import recast
+from fp8fn.kernels.gemm.matmul import Operand
 from tests import oracle
 from tests.kernels.gemm_rules import Gemm
 from tests.kernels.test_triton_casts import pytestmark as pytestmark
@@ -106,8 +107,8 @@ def test_a_part_is_cast_with_the_amax_of_the_whole(device):
 def test_each_candidate_matches_its_twin_on_values_that_are_not_finite(
     recipe, sm, device, monkeypatch
 ):
-    monkeypatch.setattr("fp8fn._check_kernels._RAGGED", (5, 131, 7))
-    monkeypatch.setattr("fp8fn._check_kernels._ALIGNED", (16, 48, 16))
+    monkeypatch.setattr("fp8fn._layers.check_kernels._RAGGED", (5, 131, 7))
+    monkeypatch.setattr("fp8fn._layers.check_kernels._ALIGNED", (16, 48, 16))
     if device.type == "cpu":
         monkeypatch.setattr(targets, "_detect", lambda device: targets.nvidia(sm))
         monkeypatch.setattr(F, "scaled_mm", Gemm(sm))

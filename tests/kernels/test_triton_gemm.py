@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import fp8fn
-from fp8fn.kernels import matmul, targets
+from fp8fn.kernels import targets
 from fp8fn.kernels.formats import Cast
+from fp8fn.kernels.gemm import matmul
 from tests import oracle
 from tests.kernels.test_targets import operands
 from tests.kernels.test_triton_casts import pytestmark as pytestmark

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from fp8fn.kernels.zigzag import Band, Share
+from fp8fn.kernels.attention.zigzag import Band, Share
 from tests.attention import mask, positions
 
 

@@ -10,11 +10,11 @@ from torch._subclasses import FakeTensorMode
 from torch.func import grad, vmap
 
 import fp8fn
-from fp8fn.kernels import hop
+from fp8fn.kernels.attention import hop
 from fp8fn.parallel import P, psum, ring_attention, shard_map, shard_sequence
-from fp8fn.parallel._mesh import ALONE, axis_of
-from fp8fn.parallel._ring_attention import ring_attention_over
-from fp8fn.parallel._sequence import shard_sequence_over, unshard_sequence_over
+from fp8fn.parallel._comm.mesh import ALONE, axis_of
+from fp8fn.parallel._ring.attention import ring_attention_over
+from fp8fn.parallel._ring.sequence import shard_sequence_over, unshard_sequence_over
 from tests.attention import (
     TOLERANCE,
     assert_like_dense,

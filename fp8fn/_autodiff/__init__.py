@@ -1,0 +1,1 @@
+"""Function transforms, and what the layers' `autograd.Function`s have in common."""

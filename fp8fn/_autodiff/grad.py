@@ -1,0 +1,99 @@
+"""Differentiation that frees each activation as soon as backward has used it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8fn._autodiff.functions import seal
+from fp8fn._internals import torch_pytree
+
+
+def value_and_grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., tuple[Any, Any]]:
+    """A function that returns `(value, grads)`, or `((value, aux), grads)` with `has_aux`.
+
+    `f` returns a scalar, or with `has_aux` a scalar and any pytree. `grads` has the structure of
+    the argument at `argnums`, or is a tuple if `argnums` is one. None stays None.
+
+    It has the peak memory of `.backward()`, where `torch.func.grad` keeps a graph of the backward
+    pass too. So the gradients cannot be differentiated again; trying raises. Pass tensors that do
+    not require grad, or ordinary autograd keeps the activations for as long as `value` lives.
+
+    >>> value_and_grad(lambda x, y: x * y, argnums=(0, 1))(torch.tensor(2.0), torch.tensor(3.0))
+    (tensor(6.), (tensor(3.), tensor(2.)))
+    """
+
+    def wrapped(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        positions = _positions(argnums, len(args))
+        aux_parts: list[Any] = []
+        primals, shape = torch_pytree.tree_flatten(tuple(args[position] for position in positions))
+
+        def rebuild(tensors: Sequence[Tensor]) -> Any:
+            remaining = iter(tensors)
+            leaves = [None if primal is None else next(remaining) for primal in primals]
+            return torch_pytree.tree_unflatten(leaves, shape)
+
+        def scalar(tensors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+            merged = list(args)
+            for position, arg in zip(positions, rebuild(tensors), strict=True):
+                merged[position] = arg
+            value, aux = _split(f(*merged, **kwargs), has_aux)
+            # torch.func lets only tensors out, so the other leaves go around it.
+            leaves, structure = torch_pytree.tree_flatten(aux)
+            aux_parts.extend((leaves, structure))
+            return value, [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+        given = [primal for primal in primals if primal is not None]
+        # After a graph break inside `try`, Dynamo leaves the rest of this frame to Python. On
+        # torch 2.11, a pullback that it compiled apart from its forward would return zeros.
+        try:
+            value, pullback, tensors = torch.func.vjp(scalar, given, has_aux=True)  # type: ignore[misc]
+        finally:
+            del given
+        if not torch.compiler.is_compiling():
+            pullback = torch.compiler.disable(pullback)
+        (grads,) = pullback(torch.ones_like(value), retain_graph=False, create_graph=False)
+        grads = rebuild(seal(grads, [value]))
+        grads = grads[0] if isinstance(argnums, int) else grads
+        if not has_aux:
+            return value, grads
+        outside = iter(tensors)
+        leaves = [next(outside) if isinstance(leaf, Tensor) else leaf for leaf in aux_parts[0]]
+        return (value, torch_pytree.tree_unflatten(leaves, aux_parts[1])), grads
+
+    return wrapped if torch.compiler.is_compiling() else functools.wraps(f, updated=())(wrapped)
+
+
+def _positions(argnums: int | Sequence[int], count: int) -> list[int]:
+    given = [argnums] if isinstance(argnums, int) else list(argnums)
+    positions = [n % count for n in given if -count <= n < count]
+    if not given or len(set(positions)) != len(given):
+        raise ValueError(
+            f"value_and_grad: argnums={argnums} must name distinct positional arguments, and the "
+            f"call has {count}."
+        )
+    return positions
+
+
+def _split(result: Any, has_aux: bool) -> tuple[Tensor, Any]:
+    if has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):
+        raise TypeError(
+            "value_and_grad: with has_aux=True the function must return (value, aux), "
+            f"not {type(result).__name__}."
+        )
+    value, aux = result if has_aux else (result, None)
+    if not isinstance(value, Tensor):
+        raise TypeError(
+            f"value_and_grad: the value must be a scalar tensor, not {type(value).__name__}. "
+            "To return more, use has_aux=True and return (value, aux)."
+        )
+    if value.ndim != 0:
+        raise ValueError(
+            f"value_and_grad: the value must be a scalar, but has shape {list(value.shape)}. "
+            "Reduce it, as with .mean()."
+        )
+    return value, aux

@@ -1,0 +1,1 @@
+"""Differentiable layers on one device, as functions of tensors."""

@@ -1,0 +1,236 @@
+"""Running the kernels that a recipe gets on a device against their twins in plain torch."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8fn._layers.plan import Plan, make_plan
+from fp8fn._quantized import dequantize, quantize
+from fp8fn._recipe import MATMULS, Recipe, resolve
+from fp8fn.kernels import blocks, layouts, ops, scales
+from fp8fn.kernels.cast import fused, reference
+from fp8fn.kernels.cast.fused import Normed
+from fp8fn.kernels.cast.recast import recast
+from fp8fn.kernels.gemm.matmul import Casts, Need, Operand, prepare
+from fp8fn.kernels.targets import Target, target_of
+
+# M, K and N. Neither fills its tiles. Triton compiles another kernel for multiples of 16.
+_RAGGED, _ALIGNED = (133, 170, 75), (144, 272, 160)
+
+
+class KernelCheck(NamedTuple):
+    """One kernel against its `twin`. `error` is relative, in norm, and the worst of several runs.
+
+    It is infinite if the two disagree about which values are finite.
+    """
+
+    kernel: str
+    twin: str
+    error: float
+    ok: bool
+
+
+class _Twin(NamedTuple):
+    name: str
+    tolerance: float
+
+
+_CAST = _Twin("the cast in plain torch", 0.0)
+_OBSERVE = _Twin("the observation in plain torch", 0.0)
+_NORM = _Twin("RMSNorm and the cast in plain torch", 0.0)
+# An exponential that differs in its last bit moves the odd value to its neighbour in FP8.
+_SWIGLU = _Twin("SwiGLU and the cast in plain torch", 1e-2)
+# A GEMM rounds to bf16, and tensor cores sum with fewer bits than fp32 has.
+_PRODUCT = _Twin("the same FP8 values multiplied in fp64", 2**-7)
+
+_Errors = Iterator[tuple[str, _Twin, float]]
+
+
+def check_kernels(recipe: str | Recipe, device: torch.device | str) -> list[KernelCheck]:
+    """Run each kernel that `recipe` gets on `device`, and compare it with its twin on the CPU.
+
+    That is the casts, the fused RMSNorm and SwiGLU, and the matmuls. The shapes are ragged, the
+    tensors bf16 and fp32, and the casts meet non-finite values too. On a GPU, the first call
+    compiles the kernels.
+
+    >>> all(check.ok for check in check_kernels("rowwise", "cpu"))
+    True
+    """
+    device = torch.device(device)
+    if device.type == "meta":
+        raise ValueError("check_kernels: meta tensors have no values. Use 'cpu' or a GPU.")
+    plan = make_plan(resolve(recipe), target_of(device))
+    worst: dict[tuple[str, _Twin], float] = {}
+    with torch.no_grad(), torch.device("cpu"):
+        for shape, dtype, context in _rounds(plan.target):
+            with context:
+                for kernel, twin, error in _errors(plan, shape, dtype, device):
+                    worst[kernel, twin] = max(error, worst.get((kernel, twin), 0.0))
+    return [
+        KernelCheck(kernel, twin.name, error, error <= twin.tolerance)
+        for (kernel, twin), error in worst.items()
+    ]
+
+
+def _rounds(
+    target: Target,
+) -> list[tuple[tuple[int, ...], torch.dtype, contextlib.AbstractContextManager[None]]]:
+    rounds = [(_RAGGED, torch.bfloat16, 0), (_ALIGNED, torch.float32, 0)]
+    if not target.triton:
+        return [(shape, dtype, contextlib.nullcontext()) for shape, dtype, _ in rounds]
+    from fp8fn.kernels.triton.launch import using_candidate  # only a GPU needs Triton
+
+    rounds += [(_ALIGNED, torch.bfloat16, candidate) for candidate in (0, 1)]
+    return [(shape, dtype, using_candidate(candidate)) for shape, dtype, candidate in rounds]
+
+
+def _errors(
+    plan: Plan, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> _Errors:
+    generator = torch.Generator().manual_seed(0)
+
+    def matrix(rows: int, cols: int, spread: float = 1.0) -> Tensor:
+        """Rows and columns differ in size, so a scale that is read from the wrong place shows."""
+        sizes = [(rows, cols), (rows, 1), (1, cols)]
+        values, down, across = (torch.randn(size, generator=generator) for size in sizes)
+        return (values * (spread * (down + across)).exp()).to(dtype)
+
+    m, k, n = shape
+    x, weight, grad = matrix(m, k), matrix(n, k), matrix(m, n)
+    yield from _products(plan, x, weight, grad, device)
+    gate, up, of_hidden, gain = (matrix(rows, k, 0.25) for rows in (m, m, m, 1))
+    # An empty state, and a warm one that is small enough for some values to saturate.
+    states = [torch.zeros(scales.BINS), scales.observe(torch.tensor(8.0), plan.recipe.input_dtype)]
+    for overflow in (False, True):
+        if overflow:
+            for tensor in (x, weight, grad, gate):
+                tensor[1, 2], tensor[-1, -1] = math.inf, math.nan
+        for bins in states if plan.recipe.delayed else [None]:
+            yield from _casts(plan, x, weight, grad, bins, device)
+            yield from _norm(plan, x, gain[0], bins, device)
+            yield from _swiglu(plan, gate, up, of_hidden, bins, device)
+
+
+def _products(plan: Plan, x: Tensor, weight: Tensor, grad: Tensor, device: torch.device) -> _Errors:
+    pairs = [(x, weight), (grad, weight.mT), (grad.mT, x.mT)]
+    for name, pair in zip(MATMULS, pairs, strict=True):
+        product = getattr(plan, name)
+        if product.a is None:
+            continue
+        a, b = (
+            prepare(matrix.to(device), need, None)[0] or Operand(matrix)
+            for matrix, need in zip(pair, (product.a, product.b), strict=True)
+        )
+        result = product(a, b, x.dtype, fast_accum=name == "forward")
+        expected = _values(a, product.a).double() @ _values(b, product.b).double().mT
+        yield f"{name} matmul", _PRODUCT, _error(result, expected)
+
+
+def _casts(
+    plan: Plan, x: Tensor, weight: Tensor, grad: Tensor, bins: Tensor | None, device: torch.device
+) -> _Errors:
+    uses = [
+        ("input", x, plan.forward.a, plan.grad_weight.b),
+        ("weight", weight, plan.forward.b, None),
+        ("transposed weight", weight, None, plan.grad_input.b),
+        ("gradient", grad, plan.grad_input.a, plan.grad_weight.a),
+    ]
+    for name, matrix, straight, transposed in uses:
+        if straight or transposed:
+            casts = prepare(matrix.to(device), straight, transposed, _to(bins, device))
+            yield f"{name} cast", _CAST, _cast_error(casts, matrix, straight, transposed, bins)
+            if bins is not None and (amax := casts[2]) is not None:
+                dtype = plan.recipe.grad_dtype if matrix is grad else plan.recipe.input_dtype
+                expected = scales.observe(amax.cpu(), dtype)
+                yield "observation", _OBSERVE, _error(ops.observe(amax, dtype), expected)
+    if (need := plan.grad_input.b) and bins is None:
+        stored = quantize(weight.float(), block=(1, -1))
+        there = Operand(stored.data.to(device), stored.scale.to(device))
+        casts = (None, recast(there, (1, -1), need, transposed=True), None)
+        yield (
+            "FP8 weight cast again",
+            _CAST,
+            _cast_error(casts, dequantize(stored), None, need, None),
+        )
+
+
+def _norm(
+    plan: Plan, x: Tensor, gain: Tensor, bins: Tensor | None, device: torch.device
+) -> _Errors:
+    tensors = (x, gain, x.float().square().mean(-1, keepdim=True).rsqrt())
+    x_there, gain_there, rstd_there = (tensor.to(device) for tensor in tensors)
+    there, values = Normed(x_there, gain_there, rstd_there, True), Normed(*tensors, True).values()
+    for name, *needs in [("", plan.forward.a, None), (", transposed", None, plan.grad_weight.b)]:
+        straight, transposed = needs
+        if straight or transposed:
+            casts = fused.prepare_rms_norm(there, straight, transposed, _to(bins, device))
+            yield f"RMSNorm{name}", _NORM, _cast_error(casts, values, straight, transposed, bins)
+
+
+def _swiglu(
+    plan: Plan, gate: Tensor, up: Tensor, grad: Tensor, bins: Tensor | None, device: torch.device
+) -> _Errors:
+    need, later, keep = plan.forward.a, plan.grad_weight.b, fused.kept_for_backward(plan.target)
+    if need is None:
+        return
+    state, grad_there = _to(bins, device), grad.to(device)
+    hidden, amax, gated = fused.prepare_swiglu(gate.to(device), up.to(device), need, state, keep)
+    error = _cast_error((hidden, None, amax), fused.swiglu(gate, up), need, None, bins)
+    yield "SwiGLU", _SWIGLU, error
+    for kept, matrix in ((gated.gate, gate), (gated.up, up)):
+        yield (
+            "SwiGLU's kept inputs",
+            _CAST,
+            _cast_error((kept, None, None), matrix, keep, None, None),
+        )
+    needs = plan.grad_input.a, plan.grad_weight.a
+    if later is None or None in needs:
+        return
+    gate, up = _values(gated.gate, keep), _values(gated.up, keep)
+    again = (None, fused.prepare_swiglu_t(gated, later, state, grad_there), None)
+    yield (
+        "SwiGLU, transposed",
+        _SWIGLU,
+        _cast_error(again, fused.swiglu(gate, up), None, later, bins),
+    )
+    both = fused.prepare_swiglu_grads(grad_there, gated, *needs, (state, state))
+    for casts, values in zip(both, fused.swiglu_grads(grad, gate, up), strict=True):
+        yield "SwiGLU's gradients", _SWIGLU, _cast_error(casts, values, *needs, bins)
+
+
+def _cast_error(
+    casts: Casts, x: Tensor, straight: Need | None, transposed: Need | None, bins: Tensor | None
+) -> float:
+    errors = [] if casts[2] is None else [_error(casts[2], x.abs().amax().view(1, 1))]
+    for operand, matrix, need in zip(casts[:2], (x, x.mT), (straight, transposed), strict=True):
+        if need is not None:
+            assert operand is not None
+            twin = Operand(*reference.cast(matrix, need.cast, bins)[:2])
+            errors.append(_error(_values(operand, need), _values(twin, need)))
+    return max(errors)
+
+
+def _values(operand: Operand, need: Need) -> Tensor:
+    """data * scale on the CPU, by none of the kernels that are being checked."""
+    data, block = operand.data.cpu().float(), need.cast.block
+    if operand.scale is None:
+        return data
+    grid = layouts.to_grid(operand.scale.cpu(), data.shape, block)
+    return blocks.untile(blocks.tile(data, block) * blocks.over_tiles(grid), data.shape)
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    actual, expected = actual.cpu().double(), expected.double()
+    finite = expected.isfinite()
+    if not torch.equal(actual.isfinite(), finite):
+        return math.inf
+    difference = (actual - expected)[finite].norm()
+    return float(difference / expected[finite].norm()) if difference else 0.0
+
+
+def _to(bins: Tensor | None, device: torch.device) -> Tensor | None:
+    return None if bins is None else bins.to(device)

@@ -1,0 +1,77 @@
+"""RMSNorm that keeps only its input, and whose result a linear layer can cast without reading it.
+
+The result is an ordinary tensor, so any code may use it. A layer that gets that very tensor looks
+up how it was made. If only such layers use it, a compiled graph never writes it.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fp8fn._autodiff.functions import PerExample
+from fp8fn._internals import in_graph, is_tracked, version
+from fp8fn.kernels.cast.fused import Normed
+
+_ORIGINS = WeakIdKeyDictionary()
+
+
+@in_graph
+def rms_norm(x: Tensor, weight: Tensor, eps: float, rounds_twice: bool) -> Tensor:
+    """RMSNorm over the last dim, computed in fp32. `rounds_twice` is as in `Normed`."""
+    if x.dtype != torch.float32 and (is_tracked(x) or is_tracked(weight)):
+        x = x.clone()  # a module keeps an fp32 copy, so its caller may go on to change `x` in place
+    y, rstd = _RmsNorm.apply(x, weight, eps, rounds_twice)
+    versions = [version(t) for t in (y, x, weight)]
+    if None not in versions:
+        _ORIGINS[y] = Normed(x, weight, rstd, rounds_twice), versions
+    return y
+
+
+def origin(y: Tensor) -> Normed | None:
+    """What `rms_norm` made `y` from, if it did and nothing has been changed in place since."""
+    normed, versions = _ORIGINS.get(y, (None, None))
+    if normed is None or versions != [version(t) for t in (y, normed.x, normed.weight)]:
+        return None
+    return normed
+
+
+class _RmsNorm(PerExample):
+    @staticmethod
+    def forward(x: Tensor, weight: Tensor, eps: float, rounds_twice: bool) -> tuple[Tensor, Tensor]:
+        rstd = torch.rsqrt(x.float().square().mean(-1, keepdim=True) + eps)
+        return Normed(x, weight, rstd, rounds_twice).values(), rstd
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs[:2], output[1])
+        ctx.save_for_forward(*inputs[:2], output[1])
+        ctx.dtype = output[0].dtype
+
+    @staticmethod
+    def jvp(ctx: Any, of_x: Tensor | None, of_weight: Tensor | None, *_: Any) -> Any:  # type: ignore[override]
+        x, weight, rstd = ctx.saved_tensors
+        unit = x.float() * rstd
+        moved = torch.zeros_like(unit) if of_x is None else of_x.float() * rstd
+        along = (unit * moved).mean(-1, keepdim=True)
+        of_y = (moved - unit * along) * weight
+        of_y = of_y if of_weight is None else of_y + unit * of_weight
+        return of_y.to(ctx.dtype), -along * rstd
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, grad_rstd: Tensor | None) -> Any:
+        # Plain operations, which Inductor fuses. Only their own derivative sends `grad_rstd`.
+        x, weight, rstd = ctx.saved_tensors
+        unit = x.float() * rstd
+        grad = torch.zeros_like(unit) if grad is None else grad.float()
+        grad_x = grad_weight = None
+        if ctx.needs_input_grad[0]:
+            grad_unit = grad * weight
+            along = (grad_unit * unit).sum(-1, keepdim=True)
+            along = along if grad_rstd is None else along + grad_rstd * rstd
+            grad_x = ((grad_unit - unit * (along / x.shape[-1])) * rstd).to(x.dtype)
+        if ctx.needs_input_grad[1]:
+            grad_weight = (grad * unit).sum_to_size(weight.shape).to(weight.dtype)
+        return grad_x, grad_weight, None, None

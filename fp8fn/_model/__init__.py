@@ -1,0 +1,1 @@
+"""From an `nn.Module` to pure functions that call the layers."""

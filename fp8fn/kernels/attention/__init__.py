@@ -1,0 +1,1 @@
+"""Attention of queries to keys that one rank holds."""

@@ -1,0 +1,134 @@
+"""The arithmetic of one hop of ring attention: one rank's queries against one rank's keys.
+
+Each direction is one operator. So a compiled graph has a node for each hop, whatever the masks
+are, and no guard on how a length falls into tiles.
+
+`kv` is the keys stacked on the values. `where` is [length, ranks, the queries' rank, the keys'
+rank], `band` holds the fields of a `Band`, and `documents` is every rank's ids, stacked.
+
+`under_way` holds the buffers of transfers that the hop is to hide, and is never read. It makes a
+compiled graph start them before the hop and wait for them after it. Left to itself, Inductor sends
+and waits all the way round the ring first, and so holds every rank's keys at once.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8fn.kernels.attention import tile as attention
+from fp8fn.kernels.attention.tile import Kernel, Scores
+from fp8fn.kernels.attention.zigzag import Band, Share
+from fp8fn.kernels.formats import wide
+from fp8fn.kernels.ops import operator
+from fp8fn.kernels.targets import target_of
+
+# Queries in a tile that has a mask. Fewer waste less on hidden scores, but a GPU needs many to
+# fill its multiprocessors.
+_CPU_ROWS, _GPU_ROWS = 256, 1024
+
+
+def _fake_attend(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    dtype = wide(q.dtype)
+    return q.new_empty(q.shape, dtype=dtype), q.new_empty((*q.shape[:3], 1), dtype=dtype)
+
+
+@operator(_fake_attend)
+def attend(
+    q: Tensor, kv: Tensor, documents: Tensor | None, where: list[int], band: list[int],
+    scale: float | None, out: Tensor | None, lse: Tensor | None, under_way: list[Tensor],
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The output and the log-sum-exp over these keys and the earlier hops', in fp32 or wider."""
+    q, kv = q.contiguous(), kv.contiguous()
+    out = _accumulator(out, q, q.shape, 0)
+    lse = _accumulator(lse, q, (*q.shape[:3], 1), -math.inf)
+    with _no_autocast(q.device):
+        for kernel, scores, rows, keys in _tiles(q, documents, where, band, scale):
+            k, v = kv[:, :, :, keys]
+            part = attention.forward(kernel, scores, q[:, :, rows], k, v)
+            _merge_(out[:, :, rows], lse[:, :, rows], *part)
+    return out, lse
+
+
+def _fake_attend_backward(q: Tensor, kv: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape, dtype=wide(q.dtype)), q.new_empty(kv.shape, dtype=wide(q.dtype))
+
+
+@operator(_fake_attend_backward)
+def attend_backward(
+    q: Tensor, kv: Tensor, documents: Tensor | None, where: list[int], band: list[int],
+    scale: float | None, out: Tensor, lse: Tensor, grad: Tensor, dq: Tensor | None,
+    under_way: list[Tensor],
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`dq` plus this hop's term of it, and this hop's term of the gradient of `kv`."""
+    q, kv, out, grad = (x.contiguous() for x in (q, kv, out, grad))
+    dq, dkv = _accumulator(dq, q, q.shape, 0), _accumulator(None, q, kv.shape, 0)
+    with _no_autocast(q.device):
+        for kernel, scores, rows, keys in _tiles(q, documents, where, band, scale):
+            k, v = kv[:, :, :, keys]
+            results = (x[:, :, rows] for x in (out, lse, grad))
+            terms = attention.backward(kernel, scores, q[:, :, rows], k, v, *results)
+            for total, term in zip((dq[:, :, rows], *dkv[:, :, :, keys]), terms, strict=True):
+                total.add_(term)
+    return dq, dkv
+
+
+def _accumulator(so_far: Tensor | None, q: Tensor, shape: tuple[int, ...], start: float) -> Tensor:
+    if so_far is None:
+        return q.new_full(shape, start, dtype=wide(q.dtype))
+    return so_far.clone(memory_format=torch.contiguous_format)
+
+
+def _merge_(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> None:
+    """Make `out` and `lse` the results over their own keys and the others."""
+    weight = torch.sigmoid(other_lse - lse).masked_fill_(other_lse == -math.inf, 0)
+    out.lerp_(other_out, weight)
+    lse.copy_(torch.logaddexp(lse, other_lse))
+
+
+def _no_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if not torch.amp.is_autocast_available(device.type):
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, enabled=False)
+
+
+def _tiles(
+    q: Tensor, documents: Tensor | None, where: list[int], reach: list[int], scale: float | None
+) -> Iterator[tuple[Kernel, Scores, slice, slice]]:
+    """The kernel, the mask, the queries and the keys of each tile in which something is visible."""
+    if q.numel() == 0:
+        return
+    (length, ranks, rank, source), band, head_dim = where, Band(*reach), q.shape[-1]
+    mine, theirs = Share(length, ranks, rank), Share(length, ranks, source)
+    scale = head_dim**-0.5 if scale is None else scale
+    target = target_of(q.device)
+    unmasked, masked = (attention.choose(target, q.dtype, head_dim, m) for m in (False, True))
+    rows = _CPU_ROWS if masked.name == "cpu" else _GPU_ROWS
+    small = documents is not None or unmasked.name == "plain"
+    for tile in band.tiles(mine, theirs, rows, small=small):
+        queries, keys, visible = tile.queries, tile.keys, None
+        if documents is not None:
+            ids = documents[rank, :, None, queries, None]
+            if masked.name == "cpu" and not q.is_meta:  # a GPU would have to stop for the answer
+                keys = _trim(keys, documents[source], ids)
+                if keys.start == keys.stop:
+                    continue
+            visible = (ids == documents[source, :, None, None, keys]) & (ids >= 0)
+        if tile.banded:
+            near = band.visible(mine.positions(q.device)[queries], theirs.positions(q.device)[keys])
+            visible = near[None, None] if visible is None else visible & near
+        kernel = unmasked if visible is None else masked
+        yield kernel, Scores(scale, visible, tile.causal), queries, keys
+
+
+def _trim(keys: slice, key_ids: Tensor, query_ids: Tensor) -> slice:
+    """`keys` without the ones at either end whose documents none of the queries is in."""
+    wanted = [
+        torch.isin(theirs[keys], ours[ours >= 0])
+        for theirs, ours in zip(key_ids, query_ids, strict=True)
+    ]
+    found = torch.stack(wanted).any(0).nonzero() + keys.start
+    return slice(int(found[0]), int(found[-1]) + 1) if len(found) else slice(0, 0)

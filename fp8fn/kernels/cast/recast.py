@@ -1,0 +1,38 @@
+"""Casting a matrix that exists only in FP8 into other blocks."""
+
+import torch
+
+from fp8fn.kernels import layouts, ops
+from fp8fn.kernels.blocks import Block
+from fp8fn.kernels.cast import computed
+from fp8fn.kernels.cast.computed import Wanted
+from fp8fn.kernels.gemm.matmul import Need, Operand, prepare
+from fp8fn.kernels.targets import STANDARD
+
+
+def recast(operand: Operand, block: Block, need: Need | None, *, transposed: bool) -> Operand:
+    """What `prepare` makes of the values of `operand`, or of their transpose, for `need`."""
+    data, scale = operand
+    assert scale is not None
+    wanted = Wanted(None, need) if transposed else Wanted(need)
+    if data.dtype in STANDARD and computed.supports(data, [wanted]):
+        grid = layouts.to_grid(scale, data.shape, block)
+        (casts,) = computed.prepare("decoded {} {}".format(*block), (data, grid), [wanted])
+    else:
+        values = ops.decode(data, scale, list(block), torch.float32)
+        if need is None:
+            return Operand(values.mT if transposed else values)
+        casts = prepare(values, *wanted)
+    result = casts[1] if transposed else casts[0]
+    assert result is not None
+    return result
+
+
+def transpose(operand: Operand, made_for: Need, need: Need) -> Operand:
+    """The transpose of an FP8 operand. If its blocks do not serve `need`, it is cast again."""
+    (data, scale), block = operand, made_for.cast.block
+    assert scale is not None
+    if need.cast.block != block[::-1]:
+        return recast(operand, block, need, transposed=True)
+    grid = scale if scale.ndim == 2 else layouts.to_grid(scale, data.shape, block)
+    return Operand(data.mT, grid.mT)

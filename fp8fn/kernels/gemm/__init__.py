@@ -1,0 +1,1 @@
+"""Matmuls of FP8 operands."""

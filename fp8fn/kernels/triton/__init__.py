@@ -1,0 +1,1 @@
+"""The Triton kernels. Only code that runs on a GPU imports these modules."""

@@ -1,0 +1,89 @@
+"""A Triton FP8 GEMM for block scales. Its twin is `ops.matmul` without a GEMM.
+
+The tensor cores multiply one run of K at a time, over which no scale changes. Each product is then
+scaled and added in fp32, so their own less precise sums never span more than 128 terms.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fp8fn.kernels import layouts
+from fp8fn.kernels.blocks import Block, round_up
+from fp8fn.kernels.gemm import vendor
+from fp8fn.kernels.targets import TILE, target_of
+from fp8fn.kernels.triton import launch
+from fp8fn.kernels.triton.launch import Candidate, Launch
+from fp8fn.kernels.triton.tiles import Value, load_scales
+
+# With fewer than 64 rows for each four warps, sm90 falls off its FP8 tensor cores. Three stages of
+# the largest tile are 96 KiB of shared memory, and sm89 and sm120 have 99.
+_CANDIDATES = (Candidate(128, 128, 8, 3), Candidate(128, 64, 8, 3))
+# sm89 holds the operands in registers too, and the largest tile spills there under Triton 3.8.
+_SM89_CANDIDATES = (Candidate(128, 64, 8, 3), Candidate(64, 128, 8, 3))
+
+_GROUP = tl.constexpr(8)  # programs that run together share this many rows of tiles, for the L2
+
+
+@triton.jit
+def _scales(operand: Value, start: Value, size: Value, k: Value, TILE: tl.constexpr) -> Value:
+    """The scales of a tile's rows at depth `k`: one for each, or one for all."""
+    at = operand[1]
+    if operand[5] != -1:
+        at += tl.cast(k // operand[5], tl.int64) * operand[3]
+    if operand[4] == -1:
+        index, rows = tl.zeros((1,), tl.int64), start
+    elif operand[4] % TILE == 0:
+        index, rows = start // operand[4] + tl.zeros((1,), tl.int64), start
+    else:
+        rows = start + tl.arange(0, TILE)
+        index = rows // operand[4]
+    return load_scales(at + index * operand[2], rows < size)
+
+
+@triton.jit
+def gemm_kernel(
+    a: Value, b: Value, out: Value, m: Value, n: Value, depth: Value, STEP: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    """An operand is row-major data, its grid of scales, that grid's strides, and the block."""
+    down, across = tl.cdiv(m, TILE_ROWS), tl.cdiv(n, TILE_COLS)
+    group, within = tl.program_id(0) // (_GROUP * across), tl.program_id(0) % (_GROUP * across)
+    height = tl.minimum(down - group * _GROUP, _GROUP)
+    top = (group * _GROUP + within % height).to(tl.int64) * TILE_ROWS
+    left = (within // height).to(tl.int64) * TILE_COLS
+    r, c = (top + tl.arange(0, TILE_ROWS))[:, None], (left + tl.arange(0, TILE_COLS))[None, :]
+
+    run = tl.arange(0, STEP)
+    total = tl.zeros((TILE_ROWS, TILE_COLS), tl.float32)
+    for k in range(0, depth, STEP):
+        along, under = (k + run)[None, :], (k + run)[:, None]
+        x = tl.load(a[0] + r * depth + along, mask=(r < m) & (along < depth), other=0.0)
+        y = tl.load(b[0] + c * depth + under, mask=(c < n) & (under < depth), other=0.0)
+        of_x, of_y = _scales(a, top, m, k, TILE_ROWS), _scales(b, left, n, k, TILE_COLS)
+        total += tl.dot(x, y) * (of_x[:, None] * of_y[None, :])
+    tl.store(out + r * n + c, total.to(out.dtype.element_ty), mask=(r < m) & (c < n))
+
+
+def matmul(
+    a: tuple[Tensor, Tensor, Block], b: tuple[Tensor, Tensor, Block], out_dtype: torch.dtype
+) -> Tensor:
+    """A [M, K] times the transpose of B [N, K], each given as data, scales and their block."""
+    m, n = len(a[0]), len(b[0])
+    depth = round_up(a[0].shape[1], 16)  # or each byte would be loaded by itself
+    out = a[0].new_empty((m, n), dtype=out_dtype)
+    operands, reads = [], []
+    for data, scale, block in (a, b):
+        scale = scale if scale.ndim == 2 else layouts.to_grid(scale, data.shape, block)
+        data = vendor.padded(data, (len(data), depth))
+        operands.append((data, scale, *scale.stride(), *map(tl.constexpr, block)))
+        reads += [data, scale]
+    step = math.gcd(TILE, *(block[1] for *_, block in (a, b) if block[1] != -1))
+    args = (*operands, out, m, n, depth, tl.constexpr(step))
+    tiles = _SM89_CANDIDATES if target_of(out.device).sm == 89 else _CANDIDATES
+    call = Launch("gemm", gemm_kernel, args, (m, n), tiles)
+    launch.run(call, out, reads, [out], 2 * m * n * depth)
+    return out

@@ -1,0 +1,87 @@
+"""An all-gather that sends FP8."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from fp8fn._autodiff.functions import PerExample, mark_constant
+from fp8fn._checks import as_block, check_format, check_same_device, check_source
+from fp8fn._internals import in_graph
+from fp8fn._quantized import Quantized, full_block
+from fp8fn._state import ScaleState, bins_of
+from fp8fn.kernels import ops
+from fp8fn.kernels.blocks import Block
+from fp8fn.kernels.formats import Cast
+from fp8fn.kernels.gemm.matmul import Need
+from fp8fn.kernels.targets import target_of
+from fp8fn.parallel._comm.linear_maps import Carry, Scatter, find_cut
+from fp8fn.parallel._comm.mesh import Axis, AxisConstants, Cut, axis_of
+from fp8fn.parallel._comm.parcels import Parcel
+
+
+def all_gather_fp8(
+    x: Tensor,
+    axis: DeviceMesh,
+    state: ScaleState | None = None,
+    *,
+    dim: int = 0,
+    size: int | None = None,
+    dtype: torch.dtype = torch.float8_e4m3fn,
+    block: Block | None = None,
+    power_of_two: bool = False,
+) -> Quantized:
+    """`quantize(all_gather(x))`, bit for bit, sending one byte an element plus scales.
+
+    `dim` and `size` are as for `all_gather`, and the rest as for `quantize`. Pieces may cut through
+    blocks. A scale that is a power of two travels as one byte.
+
+    Backward: `psum_scatter`, in the dtype of `x`. The gradient of `state` is an observation.
+    """
+    where = "all_gather_fp8"
+    check_source(where, "x", x)
+    check_format(where, "dtype", dtype)
+    block, bins = as_block(where, block), None
+    if state is not None:
+        if block is not None:
+            raise ValueError(f"{where}: a state gives the one scale, so pass no block.")
+        bins, power_of_two = bins_of(where, "state", state), True
+    how = (dtype, full_block(where, block, x), power_of_two)
+    data, scale, carrier = _gather(x, bins, axis_of(where, axis), dim, size, how)
+    scale = scale.view(()) if block is None else scale
+    return Quantized(data, scale, carrier, block, power_of_two)
+
+
+@in_graph
+def _gather(
+    x: Tensor, bins: Tensor | None, axis: AxisConstants, dim: int, size: int | None, how: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    check_same_device("all_gather_fp8", x=x, state=bins)
+    x, cut = find_cut("all_gather_fp8", x, Axis(*axis), dim, size)
+    cast = Cast(how[0], tuple(map(int, how[1])), how[2])
+    need = Need(cast, stored=True, vendor=False, triton=target_of(x.device).triton)
+    carrier, data, scale, _ = _GatherFp8.apply(cut, need, x, bins)
+    return data, scale, carrier
+
+
+class _GatherFp8(PerExample):
+    @staticmethod
+    def forward(cut: Cut, need: Need, x: Tensor, bins: Tensor | None) -> Any:
+        parcel = Parcel(x, cut, need, bins).agreed()
+        observed = None
+        if bins is not None and parcel.amax is not None:
+            observed = ops.observe(parcel.amax, need.cast.dtype)
+        return Carry(cut).run(x), *parcel.start_gather()(), observed
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+        ctx.cut = inputs[0]
+        mark_constant(ctx, output[1:])
+        ctx.save_for_backward(output[3])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *_: Any) -> Any:
+        _, _, need_x, observe = ctx.needs_input_grad
+        grad = Scatter(ctx.cut)(grad) if need_x and grad is not None else None
+        return None, None, grad, ctx.saved_tensors[0].clone() if observe else None

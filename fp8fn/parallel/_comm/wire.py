@@ -1,0 +1,150 @@
+"""Collectives on plain tensors, with no gradients. Call them in the forward of a Function.
+
+A function named `start_*` returns at once. Its result must go through `wait` before it is read.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fp8fn._autodiff.functions import after
+from fp8fn._internals import collectives
+from fp8fn.kernels.blocks import pad_to
+from fp8fn.kernels.cast.fusible import is_traced
+from fp8fn.parallel._comm.mesh import Axis, Cut, resized
+
+
+def wait(x: Tensor, axis: Axis) -> Tensor:
+    """The result of a collective over `axis`, once it has arrived."""
+    return x if axis.size == 1 else collectives.wait_tensor(x)
+
+
+def reduce(x: Tensor, axis: Axis, op: str = "sum") -> Tensor:
+    """The "sum" or "max" over `axis`. Beware that gloo's max can drop a NaN."""
+    if axis.size == 1:
+        return x
+    return wait(collectives.all_reduce(x.contiguous(), op, axis.group), axis)
+
+
+def start_stack(x: Tensor, axis: Axis) -> Tensor:
+    """Every rank's `x`, stacked along a new first dim."""
+    x = x.unsqueeze(0).contiguous()
+    return x if axis.size == 1 else collectives.all_gather_into_tensor(x, axis.size, axis.group)
+
+
+def stack(x: Tensor, axis: Axis) -> Tensor:
+    return _restore(wait(start_stack(_sendable(x), axis), axis), x.dtype)
+
+
+def fill_chunk(piece: Tensor, cut: Cut) -> Tensor:
+    """`piece` with zeros up to the length of a full one."""
+    return pad_to(piece, resized(piece.shape, cut.dim, cut.chunk))
+
+
+def join(pieces: Tensor, dim: int, size: int) -> Tensor:
+    """The whole tensor, from full pieces that are stacked along a new first dim."""
+    return pieces.movedim(0, dim).flatten(dim, dim + 1).narrow(dim, 0, size).contiguous()
+
+
+def split(whole: Tensor, cut: Cut) -> Tensor:
+    """The inverse of `join`."""
+    padded = pad_to(whole, resized(whole.shape, cut.dim, cut.chunk * cut.axis.size))
+    return padded.unflatten(cut.dim, (cut.axis.size, cut.chunk)).movedim(cut.dim, 0).contiguous()
+
+
+def gather(piece: Tensor, cut: Cut) -> Tensor:
+    """The whole tensor."""
+    pieces = stack(fill_chunk(_sendable(piece), cut), cut.axis)
+    return _restore(join(pieces, cut.dim, cut.size), piece.dtype)
+
+
+def start_scatter(whole: Tensor, cut: Cut) -> Callable[[], Tensor]:
+    """A function that waits for this rank's piece of the sum over the axis."""
+    axis = cut.axis
+    if axis.size == 1:
+        return lambda: whole
+    parts, ones = split(whole, cut), [1] * axis.size
+    if whole.is_cpu:  # gloo's reduce-scatter takes twice as long as sending the terms
+        pending = collectives.all_to_all_single(parts, ones, ones, axis.group)
+    else:
+        pending = collectives.reduce_scatter_tensor(parts, "sum", axis.size, axis.group)
+
+    def finish() -> Tensor:
+        terms = wait(pending, axis).narrow(cut.dim + 1, 0, cut.length)
+        return terms[0].contiguous() if len(terms) == 1 else terms.sum(0, dtype=terms.dtype)
+
+    return finish
+
+
+def exchange(x: Tensor, outgoing: Cut, incoming: Cut) -> Tensor:
+    """Send each rank its piece along one dim, and join the pieces that arrive along another."""
+    axis, ones = outgoing.axis, [1] * outgoing.axis.size
+    parts = split(fill_chunk(_sendable(x), incoming), outgoing)
+    if axis.size > 1:
+        parts = wait(collectives.all_to_all_single(parts, ones, ones, axis.group), axis)
+    mine = parts.narrow(outgoing.dim + 1, 0, outgoing.length)
+    return _restore(join(mine, incoming.dim, incoming.size), x.dtype)
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Call it to wait for a tensor that is under way. Until then, `buffer` must not be read."""
+
+    buffer: Tensor
+    finish: Callable[[], Tensor]
+
+    def __call__(self) -> Tensor:
+        return self.finish()
+
+
+def start_send(
+    x: Tensor, axis: Axis, to: int | None, source: int | None, shape: Sequence[int]
+) -> Transfer:
+    """Send `x` to one rank. Returns a function that waits for a tensor of `shape` from `source`.
+
+    Every rank must call it, even one with nothing to do. Without a source, the result is zeros.
+    """
+    dtype, device = x.dtype, x.device
+    pending = _sendable(x).reshape(-1)[: 0 if to is None else None].contiguous()
+    if axis.size > 1:
+        sent = [x.numel() if rank == to else 0 for rank in range(axis.size)]
+        received = [math.prod(shape) if rank == source else 0 for rank in range(axis.size)]
+        pending = collectives.all_to_all_single(pending, received, sent, axis.group)
+
+    def finish() -> Tensor:
+        arrived = wait(pending, axis)
+        if source is None:
+            return torch.zeros(shape, dtype=dtype, device=device)
+        return _restore(arrived.view(*shape) if shape else arrived[0], dtype)
+
+    return Transfer(pending, finish)
+
+
+def _sendable(x: Tensor) -> Tensor:
+    """gloo refuses FP8, so it travels as bytes. Neither gloo nor NCCL has int16."""
+    if x.dtype == torch.int16:
+        return x.int()
+    return x.view(torch.uint8) if x.is_floating_point() and x.itemsize == 1 else x
+
+
+def _restore(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.view(dtype) if x.dtype != dtype and x.dtype == torch.uint8 else x.to(dtype)
+
+
+def not_before(x: Tensor, earlier: Tensor | None) -> Tensor:
+    """`x`, which a compiled graph has only after `earlier`. The compiler keeps no other order."""
+    return after(x, earlier) if earlier is not None and is_traced(x) else x
+
+
+@torch.library.custom_op("fp8fn::require", mutates_args=())
+def require(condition: Tensor, message: str, tensors: list[Tensor]) -> list[Tensor]:
+    """Copies of `tensors`, if `condition` holds. So a compiled graph checks before it goes on."""
+    if not condition:
+        raise ValueError(message)
+    return [x.clone() for x in tensors]
+
+
+require.register_fake(lambda condition, message, tensors: [torch.empty_like(x) for x in tensors])

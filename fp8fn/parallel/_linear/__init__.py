@@ -1,0 +1,1 @@
+"""Linear layers whose weights or tokens are sharded."""

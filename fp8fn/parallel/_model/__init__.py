@@ -1,0 +1,1 @@
+"""`transform` on a mesh."""

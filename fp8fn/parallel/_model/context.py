@@ -1,0 +1,141 @@
+"""Context parallelism for a transformers language model: its attention becomes `ring_attention`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8fn._model.head import is_causal_lm
+from fp8fn.parallel._comm.mesh import AxisConstants
+from fp8fn.parallel._ring.attention import ring_attention_over
+from fp8fn.parallel._ring.sequence import shard_sequence_over
+
+_IMPLEMENTATION = "fp8fn_ring"
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
+# What models hand to their attention function without it changing the result.
+_HARMLESS = {
+    *("position_ids", "cache_position", "use_cache", "return_dict", "output_hidden_states"),
+    *("shift_labels", "ignore_index", "num_items_in_batch", "output_router_logits"),
+}
+
+
+def check_model(module: Any) -> None:
+    """Tokens may meet in attention alone, and only in ways that the ring has."""
+    if reason := _obstacle(module):
+        raise ValueError(
+            f"parallelize: the axis 'cp' cannot cut the sequences of {type(module).__name__}, "
+            f"because {reason}. A model written by hand can call ring_attention itself."
+        )
+
+
+def _obstacle(module: Any) -> str | None:
+    if not is_causal_lm(module) or not module.is_backend_compatible():
+        return "it is not a transformers causal language model with exchangeable attention"
+    config = module.config
+    if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
+        return f"it has layers of the types {sorted(others)}"
+    if any(isinstance(m, (nn.Conv1d, nn.RNNBase)) for m in module.modules()):
+        return "it has convolutions or recurrences along the sequence"
+    for owner in module.modules():
+        if any(kind in str(getattr(owner, "rope_type", "")) for kind in ("dynamic", "longrope")):
+            return f"its rotary embedding, {owner.rope_type}, depends on the longest position"
+    return None
+
+
+def has_own_positions(module: Any) -> bool:
+    """Whether positions may be other than 0, 1, 2, ..., as with most learned tables."""
+    tables = sum(isinstance(m, nn.Embedding) for m in module.modules())
+    return tables > 1 and module.config.model_type != "gpt2"
+
+
+def route_attention(skeleton: Any) -> None:
+    """Make a skeleton call `_attend`. transformers builds no mask for it."""
+    import transformers
+
+    transformers.AttentionInterface.register(_IMPLEMENTATION, _attend)
+    skeleton.config._attn_implementation = _IMPLEMENTATION
+
+
+def shard_inputs(args: Any, kwargs: Any, axis: AxisConstants, fp8: bool) -> dict[str, Any]:
+    """A model's arguments for this rank's share of the sequence. Labels are cut by the loss."""
+    if len(args) > 1:
+        raise ValueError("apply: on the axis 'cp', pass all but the tokens by keyword.")
+    kwargs = {**kwargs, "input_ids": args[0]} if args else dict(kwargs)
+    keep = kwargs.get("logits_to_keep", 0)
+    if kwargs.get("use_cache") or not isinstance(keep, int) or keep:
+        raise ValueError("apply: use_cache and logits_to_keep cannot work on the axis 'cp'.")
+    key = "inputs_embeds" if kwargs.get("input_ids") is None else "input_ids"
+    batch, length = kwargs[key].shape[:2]
+    positions, mask = kwargs.get("position_ids"), kwargs.pop("attention_mask", None)
+    documents = _documents(positions, mask, batch, length)
+    if positions is None:
+        positions = torch.arange(length, device=kwargs[key].device).unsqueeze(0)
+    if documents is not None:
+        documents = shard_sequence_over(documents, axis, fill=-1)
+    return kwargs | {
+        key: shard_sequence_over(kwargs[key], axis),
+        "position_ids": shard_sequence_over(positions, axis),
+        _IMPLEMENTATION: (axis, length, documents, fp8),
+    }
+
+
+def _documents(positions: Tensor | None, mask: Any, batch: int, length: int) -> Tensor | None:
+    """As transformers reads them: padding from a mask, or else documents from jumps in position."""
+    if mask is not None:
+        if not isinstance(mask, Tensor) or mask.shape != (batch, length):
+            raise ValueError(
+                f"apply: on the axis 'cp', attention_mask must be [{batch}, {length}], with 0 for "
+                "padding. To pack documents, start position_ids anew for each."
+            )
+        return torch.where(mask != 0, 0, -1)
+    if positions is None:
+        return None
+    jumps = positions.diff(dim=-1, prepend=positions[:, :1] - 1) != 1
+    return jumps.cumsum(-1).expand(batch, length)
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if _IMPLEMENTATION not in options:
+        raise ValueError(
+            f"apply: {type(module).__name__} does not get the model's keyword arguments."
+        )
+    axis, length, documents, fp8 = options.pop(_IMPLEMENTATION)
+    if "sliding_window" not in options and _configured_window(module):
+        raise ValueError(
+            f"apply: the config has a sliding_window, but {type(module).__name__} does not say "
+            "whether it applies. If the model ignores it, set it to None."
+        )
+    window = options.pop("sliding_window", None)
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    options |= {"dropout": dropout != 0, "a mask": attention_mask, "later tokens": not causal}
+    for name, option in options.items():
+        if name not in _HARMLESS and option is not None and option is not False:
+            raise ValueError(f"apply: this attention needs {name}, which the axis 'cp' lacks.")
+    out = ring_attention_over(
+        *(query, key, value, axis),
+        length=length,
+        documents=documents,
+        window=window,
+        scale=scaling,
+        fp8=fp8,
+    )
+    return out.transpose(1, 2).contiguous(), None
+
+
+def _configured_window(module: Any) -> int | None:
+    """The window that the config names for this layer."""
+    config = getattr(module, "config", None)
+    types = getattr(config, "layer_types", None)
+    if types and types[module.layer_idx] != "sliding_attention":
+        return None
+    return getattr(config, "sliding_window", None) or None

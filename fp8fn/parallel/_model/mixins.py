@@ -1,0 +1,167 @@
+"""What the modules of a skeleton do on a mesh. `parallelize` sets the attributes named fp8_*."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from fp8fn._layers.linear import add_bias
+from fp8fn.parallel._comm.collectives import gather_over, sum_over
+from fp8fn.parallel._comm.mesh import span
+from fp8fn.parallel._linear.layers import Gathered, Placed, gather_input, mesh_linear, mesh_mlp
+from fp8fn.parallel._linear.prefetch import Stored, finish_gather, start_gather
+from fp8fn.parallel._sharding.reductions import local_index
+
+PIECE = "fp8_piece_{}"  # the name under which a module holds its piece of a parameter
+AMAX_SLOTS = ("fp8_amax", "fp8_amax_t")
+SEQUENCE_SLOT = "fp8_sequence"  # an empty tensor that is as long as the whole sequence
+
+
+@functools.cache
+def gathering(name: str) -> type:
+    """A mixin under which reading the parameter `name` gathers it."""
+
+    def whole(self: Any) -> Tensor:
+        return gather_over(getattr(self, PIECE.format(name)), *self.fp8_cuts[name])
+
+    return type("Gathering", (), {name: property(whole)})
+
+
+class MeshLinear:
+    """A linear layer whose weight is cut. It gathers for itself whatever was not given to it."""
+
+    def forward(self: Any, input: Tensor) -> Tensor:
+        bias = self.bias
+        if bias is not None and self.fp8_rows is not None:
+            bias = bias.narrow(0, *self.fp8_rows)
+        input, *casts = self.gathered(input, [self])
+        return add_bias(mesh_linear(input, self.placed(), self.fp8_scope, casts), bias)
+
+    def gated(self: Any, x: Tensor, up: Any, down: Any) -> Tensor:
+        x, *casts = self.gathered(x, [self, up])
+        return mesh_mlp(x, self.placed(), up.placed(), down.placed(), casts)
+
+    def gathered(self: Any, x: Tensor, users: list[Any]) -> Gathered:
+        if self.fp8_gathered is not None:
+            stand_in, *casts = self.fp8_gathered
+            if casts and x is not stand_in:
+                raise ValueError(
+                    "apply: a module in the style 'gather' must hand its input unchanged to its "
+                    "column layers. Leave that style out, and each layer gathers for itself."
+                )
+            return x, *casts
+        if self.fp8_sequence is None:
+            return (x,)
+        weights, size = [layer.fp8_piece_weight for layer in users], self.fp8_sequence.shape[0]
+        return gather_input(x, self.bins()[0], weights, self.fp8_constants, self.fp8_place[3], size)
+
+    def placed(self: Any) -> Placed:
+        weight, _, amax, recipe, place = self.stored()
+        ready = (self.fp8_bytes, None, None, None, amax, self.fp8_amax_t)
+        return weight, self.bins(), ready, recipe, place, self.fp8_scatter
+
+    def stored(self: Any) -> Stored:
+        return self.describe(self.fp8_piece_weight, self.bins()[1], self.fp8_amax)
+
+    def describe(self: Any, piece: Tensor, bins: Tensor | None, amax: Tensor | None) -> Stored:
+        piece = piece.mT if self.fp8_transposed else piece
+        piece = piece if self.fp8_rows is None else piece.narrow(0, *self.fp8_rows)
+        return piece, bins, amax, self.fp8_constants, self.fp8_place
+
+
+class Block:
+    """Waits for one gather of its layers' weights, and starts the next block's before it runs."""
+
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        # A head that is to take the loss gathers its weight in another way.
+        following = [b for b in self.fp8_following if getattr(b, "fp8_target", None) is None]
+        started = [block.prefetch(inputs[0] if inputs else None) for block in (self, *following)]
+        self.receive(started[1] if following else None)
+        try:
+            return super().forward(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            self.release()
+
+    def prefetch(self: Any, earlier: Tensor | None) -> Tensor:
+        if self.fp8_pending is None:
+            weights = [layer.stored() for layer in self.fp8_layers]
+            self.fp8_pending = start_gather(weights, self.fp8_dp, earlier)
+        return self.fp8_pending
+
+    def receive(self: Any, following: Tensor | None = None) -> None:
+        pending, self.fp8_pending = self.fp8_pending, None
+        weights = [layer.stored() for layer in self.fp8_layers]
+        parts = finish_gather(pending, weights, self.fp8_dp, following)
+        for layer, part in zip(self.fp8_layers, parts, strict=True):
+            layer.fp8_bytes = part
+
+    def release(self: Any) -> None:
+        for layer in self.fp8_layers:
+            layer.fp8_bytes = None
+
+
+class Root:
+    """Collects the gather of a block that was then not called."""
+
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().forward(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            for block in self.fp8_blocks:
+                if block.fp8_pending is not None:
+                    block.receive()
+                    block.release()
+
+
+class Vocabulary:
+    """An embedding that holds some of the rows. Its result is summed, and so replicated."""
+
+    def forward(self: Any, input: Tensor) -> Tensor:
+        index, mine = local_index(input, *self.fp8_rows)
+        rows = super().forward(index)  # type: ignore[misc]
+        return sum_over(rows.where(mine.unsqueeze(-1), 0), [self.fp8_tp])
+
+
+class Split:
+    """Keeps this rank's tokens of its first tensor argument, which is replicated."""
+
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _, ranks, rank, _ = self.fp8_tp
+        args, kwargs = _with_first(
+            args, kwargs, lambda x: x.narrow(-2, *span(x.shape[-2], ranks, rank))
+        )
+        return super().forward(*args, **kwargs)  # type: ignore[misc]
+
+
+class GatherInput:
+    """Gathers its first tensor argument once for all the column layers inside it."""
+
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        columns = self.fp8_columns
+
+        def gather(x: Tensor) -> Any:
+            weights = [layer.fp8_piece_weight for layer in columns]
+            bins = columns[0].bins()[0] if self.fp8_delayed else None
+            size = self.fp8_sequence.shape[0]
+            gathered = gather_input(x, bins, weights, self.fp8_constants, self.fp8_tp, size)
+            for layer in columns:
+                layer.fp8_gathered = gathered
+            return gathered[0]
+
+        try:
+            args, kwargs = _with_first(args, kwargs, gather)
+            return super().forward(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            for layer in columns:
+                layer.fp8_gathered = None
+
+
+def _with_first(args: Any, kwargs: Any, change: Callable[[Tensor], Tensor]) -> tuple[Any, Any]:
+    """The arguments, with the first tensor among them changed."""
+    if args and isinstance(args[0], Tensor):
+        return (change(args[0]), *args[1:]), kwargs
+    names = [name for name, value in kwargs.items() if isinstance(value, Tensor)]
+    name = "hidden_states" if "hidden_states" in names else names[0]
+    return args, {**kwargs, name: change(kwargs[name])}

@@ -1,0 +1,158 @@
+"""Tensor-parallel plans: which module gets which style, and whether a mesh fits them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from fp8fn._checks import nearest
+from fp8fn._model.head import find_head
+from fp8fn._model.skeleton import is_linear, obstacle
+from fp8fn.parallel._comm.mesh import ALONE, AxisConstants, span
+
+STYLES = ("column", "row", "vocabulary", "split", "gather")
+
+_FUSED = ("qkv", "query_key_value", "gate_up", "c_attn")  # whose results are then split by width
+
+_FAMILIES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+_DECODER = {
+    "model.embed_tokens": "vocabulary",
+    "model.layers.0": "split",
+    "*.self_attn": "gather",
+    "*.[qkv]_proj": "column",
+    "*.o_proj": "row",
+    "*.mlp": "gather",
+    "*.gate_proj": "column",
+    "*.up_proj": "column",
+    "*.down_proj": "row",
+    "lm_head": "column",
+}
+
+
+@dataclass
+class Assignment:
+    """A plan as it applies to one module on one rank, by the names of submodules.
+
+    Attributes:
+        styles: the style of each submodule that has one.
+        shared_heads: for a column layer with fewer heads than ranks, which every rank stores whole,
+            the start and the length of the rows that this rank uses.
+        groups: for its attention module, the query heads that use those rows here.
+    """
+
+    styles: dict[str, str] = field(default_factory=dict)
+    shared_heads: dict[str, tuple[int, int]] = field(default_factory=dict)
+    groups: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def sequence_parallel(self) -> bool:
+        return "split" in self.styles.values()
+
+
+def assign(module: nn.Module, plan: Mapping[str, str] | None, ranks: int, rank: int) -> Assignment:
+    """Apply `plan`, or the ready one for the module's family, to a rank of the axis "tp"."""
+    if ranks == 1:
+        return Assignment()
+    result = Assignment(_styles(module, _ready_plan(module) if plan is None else plan))
+    if "gather" in result.styles.values() and not result.sequence_parallel:
+        raise ValueError("parallelize: the plan has 'gather', but no 'split' that cuts the tokens.")
+    for name, style in result.styles.items():
+        if style in ("column", "row", "vocabulary"):
+            _fit(module, name, result, ranks, rank)
+    return result
+
+
+def vocabulary(
+    module: nn.Module, assignment: Assignment, tp: AxisConstants
+) -> tuple[AxisConstants, int | None] | None:
+    """The axis that cuts the logits and their whole width, or None if the head is not known."""
+    if tp[1] == 1:
+        return ALONE, None
+    if (head := find_head(module)) is None:
+        return None
+    is_cut = assignment.styles.get(head) == "column"
+    return (tp, features(module.get_submodule(head))[0]) if is_cut else (ALONE, None)
+
+
+def _ready_plan(module: nn.Module) -> Mapping[str, str]:
+    if not any(
+        cls.__name__ in _FAMILIES and cls.__module__.startswith("transformers.")
+        for cls in type(module).__mro__
+    ):
+        raise ValueError(
+            f"parallelize: the mesh has the axis 'tp', but there are ready plans only for "
+            f"{', '.join(_FAMILIES)}. For {type(module).__name__}, pass plan={{glob: style}}."
+        )
+    return _DECODER
+
+
+def _styles(module: nn.Module, plan: Mapping[str, str]) -> dict[str, str]:
+    names, styles = [name for name, _ in module.named_modules()], dict[str, str]()
+    for glob, style in plan.items():
+        if style not in STYLES:
+            raise ValueError(f"parallelize: plan[{glob!r}] is {style!r}, not one of {STYLES}.")
+        matches = [name for name in names if fnmatchcase(name, glob)]
+        if not matches:
+            raise ValueError(
+                f"parallelize: the plan's glob {glob!r} matches no module. The nearest are "
+                f"{nearest(glob, names)}."
+            )
+        for name in matches:
+            if styles.setdefault(name, style) != style:
+                raise ValueError(f"parallelize: {name!r} is both {styles[name]!r} and {style!r}.")
+    return {name: styles[name] for name in names if name in styles}
+
+
+def is_plain_linear(module: nn.Module, name: str) -> bool:
+    """Whether a submodule is a linear layer that holds its weight and only multiplies by it."""
+    layer, parent = module.get_submodule(name), module.get_submodule(name.rpartition(".")[0])
+    return (
+        is_linear(layer)
+        and obstacle(layer, parent) is None
+        and "weight" in dict(layer.named_parameters(recurse=False))
+    )
+
+
+def features(layer: nn.Module) -> tuple[int, int]:
+    """A linear layer's N and K."""
+    rows, columns = layer.get_parameter("weight").shape
+    return (rows, columns) if isinstance(layer, nn.Linear) else (columns, rows)
+
+
+def _fit(module: nn.Module, name: str, result: Assignment, ranks: int, rank: int) -> None:
+    layer, style = module.get_submodule(name), result.styles[name]
+    if style == "vocabulary" and isinstance(layer, nn.Embedding) and layer.max_norm is None:
+        size = layer.num_embeddings
+    elif style != "vocabulary" and is_plain_linear(module, name):
+        size = features(layer)[style == "row"]
+    else:
+        kind = (
+            "an nn.Embedding without max_norm" if style == "vocabulary" else "a plain linear layer"
+        )
+        raise ValueError(f"parallelize: the style {style!r} needs {kind}, which {name!r} is not.")
+    if style == "column" and any(part in name.rpartition(".")[2].lower() for part in _FUSED):
+        raise ValueError(
+            f"parallelize: {name!r} holds several projections end to end, which cutting its rows "
+            "would mix up. Give each a layer of its own."
+        )
+    if span(size, ranks, ranks - 1)[1] == 0:
+        raise ValueError(
+            f"parallelize: the {size} features of {name!r} leave some of tp={ranks} none."
+        )
+
+    parent_name = name.rpartition(".")[0]
+    parent = module.get_submodule(parent_name)
+    head_dim = getattr(parent, "head_dim", None) if hasattr(parent, "config") else None
+    if not isinstance(head_dim, int) or style == "vocabulary" or size % (head_dim * ranks) == 0:
+        return
+    heads, groups = max(size // head_dim, 1), getattr(parent, "num_key_value_groups", 1)
+    queries = getattr(getattr(parent, "config", None), "num_attention_heads", heads)
+    if heads == queries or queries % ranks or ranks % heads or heads * groups != queries:
+        raise ValueError(
+            f"parallelize: tp={ranks} would cut through a head of {parent_name!r}, which has "
+            f"{queries} query heads and {queries // groups} key-value heads. tp must divide the "
+            "first number, and divide or be a multiple of the second."
+        )
+    result.shared_heads[name] = (rank * heads // ranks * head_dim, head_dim)
+    result.groups[parent_name] = queries // ranks

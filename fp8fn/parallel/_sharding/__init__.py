@@ -1,0 +1,1 @@
+"""Specs, and functions of sharded pytrees."""

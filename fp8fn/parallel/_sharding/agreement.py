@@ -1,0 +1,103 @@
+"""The checking mode of `shard_map`: do the ranks agree where the specs say that they do?"""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8fn._autodiff.functions import after
+from fp8fn._checks import some
+from fp8fn._internals import in_graph
+from fp8fn.parallel._comm import wire
+from fp8fn.parallel._comm.linear_maps import LinearMap
+from fp8fn.parallel._comm.mesh import Axis, AxisConstants
+from fp8fn.parallel._sharding.specs import Layout, Leaf, omitted
+
+
+def checked(name: str, leaves: list[Leaf], axes: list[AxisConstants], device: str) -> list[Tensor]:
+    """The tensors of `leaves`, to use from here on, after every rank has compared them."""
+    paths, layouts = [leaf.path for leaf in leaves], [leaf.layout for leaf in leaves]
+    return _checked(name, paths, [leaf.tensor for leaf in leaves], layouts, axes, device)
+
+
+@in_graph
+def _checked(
+    name: str,
+    paths: list[str],
+    tensors: list[Tensor],
+    layouts: list[Layout],
+    axes: list[AxisConstants],
+    device: str,
+) -> list[Tensor]:
+    if any(x.is_meta for x in tensors):
+        return tensors
+    lines = [
+        f"{path} {x.dtype} {['*' if c else int(n) for n, c in zip(x.shape, layout, strict=True)]}"
+        for path, x, layout in zip(paths, tensors, layouts, strict=True)
+    ]
+    everywhere = [Axis(*axis) for axis in axes]
+    digest = torch.full((), zlib.crc32("\n".join(lines).encode()), device=device)
+    complaint = (
+        f"shard_map: the ranks disagree on the structure, shapes or dtypes of the {name}. "
+        f"This one has {some(lines, most=12)}."
+    )
+    token = _Require(everywhere, everywhere, complaint)(digest)
+    results = []
+    for path, x, layout in zip(paths, tensors, layouts, strict=True):
+        x = _After.apply(x, token)
+        if replicated := [Axis(*axis) for axis in omitted(layout, axes)]:
+            complaint = (
+                f"shard_map: {path} is declared replicated along "
+                f"{tuple(axis.name for axis in replicated)}, but differs between those ranks. "
+                "Name the axis in its spec, or reduce it with psum or pmean."
+            )
+            x = _Require(replicated, everywhere, complaint)(x)
+        results.append(x)
+    return results
+
+
+@dataclass(frozen=True)
+class _Require(LinearMap):
+    """The identity, which raises on every rank if any differ along the `replicated` axes."""
+
+    replicated: Sequence[Axis]
+    everywhere: Sequence[Axis]
+    complaint: str
+
+    def run(self, x: Tensor) -> Tensor:
+        differs = x.new_zeros((), dtype=torch.int32)
+        for axis in self.replicated:
+            differs = differs + _differ(wire.stack(x, axis))
+        for axis in self.everywhere:
+            differs = wire.reduce(differs, axis, "max")
+        return wire.require(differs == 0, self.complaint, [x])[0]
+
+
+def _differ(copies: Tensor) -> Tensor:
+    if not copies.is_floating_point():
+        return (copies != copies[0]).any()
+    # Ranks that compiled different graphs may round differently.
+    slack = 0 if copies.itemsize == 1 else 4 * torch.finfo(copies.dtype).eps
+    copies = copies if copies.itemsize > 2 else copies.float()
+    return ~torch.isclose(copies, copies[:1], rtol=slack, atol=0, equal_nan=True).all()
+
+
+class _After(torch.autograd.Function):
+    """`x`, but not before `token` exists."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, token: Tensor) -> Tensor:
+        return after(x, token)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad, None

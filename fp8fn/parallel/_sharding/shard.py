@@ -1,0 +1,129 @@
+"""Between whole tensors and this rank's pieces of them."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from fp8fn._internals import in_graph, torch_pytree
+from fp8fn._quantized import Quantized, extents
+from fp8fn.parallel._comm import wire
+from fp8fn.parallel._comm.linear_maps import Carry, Gather, Keep, find_cut
+from fp8fn.parallel._comm.mesh import Axis, Cut, axes_of, span
+from fp8fn.parallel._sharding.shard_map import mapped_axes
+from fp8fn.parallel._sharding.specs import Layout, Leaf, match
+
+Tree = TypeVar("Tree")
+
+
+def shard(tree: Tree, specs: Any, mesh: DeviceMesh) -> Tree:
+    """This rank's pieces of whole tensors, as copies on the mesh's device. Nothing is sent.
+
+    Every rank must pass the same values. `specs` may be a prefix of `tree`. Pieces are cut as
+    `torch.chunk` cuts them, and a `Quantized` only between its blocks. Backward: `unshard`.
+    """
+    leaves, rebuild = match("shard", "tree", tree, specs, axes_of("shard", mesh))
+    check_blocks("shard", tree, leaves)
+    inside = mapped_axes()
+    return rebuild([_piece(leaf.tensor, leaf.layout, inside, mesh.device_type) for leaf in leaves])
+
+
+def unshard(tree: Tree, specs: Any, mesh: DeviceMesh, *, like: Any = None) -> Tree:
+    """The whole tensors, on every rank, from their pieces. Backward: `shard`.
+
+    `like` is a tree of the whole shapes, such as meta tensors. Without it the ranks first compare
+    shapes, and compiled code raises if the pieces are uneven.
+    """
+    axes = axes_of("unshard", mesh)
+    leaves, rebuild = match("unshard", "tree", tree, specs, axes)
+    shapes: list[Any] = [None] * len(leaves)
+    if like is not None:
+        wholes, _ = match("unshard", "tree", like, specs, axes)
+        if [(w.path, w.tensor.ndim) for w in wholes] != [(x.path, x.tensor.ndim) for x in leaves]:
+            raise ValueError("unshard: `like` must have the structure and the dims of the tree.")
+        shapes = [tuple(whole.tensor.shape) for whole in wholes]
+    carriers = [q.carrier for q in _quantized(tree)]
+    results = []
+    for leaf, shape in zip(leaves, shapes, strict=True):
+        hollow = any(leaf.tensor is carrier for carrier in carriers)
+        where = f"unshard: {leaf.path}"
+        results.append(_whole(where, leaf.tensor, leaf.layout, shape, mapped_axes(), hollow))
+    return rebuild(results)
+
+
+def region(shape: Any, layout: Layout) -> list[tuple[int, int]]:
+    """For each dim of a whole tensor, the start and the length of this rank's piece."""
+    spans = []
+    for size, axes in zip(shape, layout, strict=True):
+        start = 0
+        for _, ranks, rank, _ in axes:
+            offset, size = span(size, ranks, rank)
+            start += offset
+        spans.append((start, size))
+    return spans
+
+
+def whole_shapes(where: str, leaves: list[Leaf], mesh: DeviceMesh) -> list[list[int]]:
+    """The whole shape of each piece. Ranks exchange their shapes once for each axis."""
+    shapes = [list(leaf.tensor.shape) for leaf in leaves]
+    places = [
+        (i, dim) for i, leaf in enumerate(leaves) for dim, cut in enumerate(leaf.layout) if cut
+    ]
+    lengths = torch.tensor([shapes[i][dim] for i, dim in places], device=mesh.device_type).long()
+    for axis in axes_of(where, mesh) if places else ():
+        cut = torch.tensor([axis in leaves[i].layout[dim] for i, dim in places]).to(lengths.device)
+        lengths = torch.where(cut, wire.reduce(lengths, Axis(*axis)), lengths)
+    for (i, dim), length in zip(places, lengths.tolist(), strict=True):
+        shapes[i][dim] = length
+    for leaf, shape in zip(leaves, shapes, strict=True):
+        if list(leaf.tensor.shape) != [length for _, length in region(shape, leaf.layout)]:
+            raise ValueError(
+                f"{where}: the pieces of {leaf.path} add up to {shape}, but this rank's, "
+                f"{list(leaf.tensor.shape)}, is not the one that torch.chunk makes."
+            )
+    return shapes
+
+
+def _quantized(tree: Any) -> list[Quantized]:
+    nodes = torch_pytree.tree_leaves(tree, lambda node: isinstance(node, Quantized))
+    return [node for node in nodes if isinstance(node, Quantized)]
+
+
+def check_blocks(where: str, tree: Any, leaves: list[Leaf]) -> None:
+    """No piece of a whole `Quantized` in `tree` may end inside a block."""
+    for q in _quantized(tree):
+        for leaf in [leaf for leaf in leaves if leaf.tensor is q.data]:
+            for size, extent, axes in zip(q.shape, extents(q), leaf.layout, strict=True):
+                for _, ranks, _, _ in axes if extent > 1 else ():
+                    size = span(size, ranks, 0)[1]
+                    if ranks > 1 and size % extent:
+                        raise ValueError(
+                            f"{where}: pieces of {size} would cut through the blocks of {extent} "
+                            f"in {leaf.path}. Shard the tensor before it is quantized."
+                        )
+
+
+@in_graph
+def _piece(x: Tensor, layout: Layout, inside: tuple[str, ...], device: str) -> Tensor:
+    for dim, axes in enumerate(layout):
+        for axis in axes:
+            cut = Cut(Axis(*axis), dim, x.shape[dim])
+            # In the body of shard_map, each rank holds only a term of a replicated cotangent.
+            x = x.narrow(dim, cut.start, cut.length) if axis[0] in inside else Keep(cut)(x)
+    device = "meta" if x.is_meta else device
+    if x.numel() > 1 and not any(x.stride()) and x.device.type == device:
+        return x  # a carrier, which must go on taking no memory
+    return x.to(device, copy=True, memory_format=torch.contiguous_format)
+
+
+@in_graph
+def _whole(
+    where: str, x: Tensor, layout: Layout, shape: Any, inside: tuple[str, ...], hollow: bool
+) -> Tensor:
+    for dim, axes in enumerate(layout):
+        for depth in reversed(range(len(axes))):
+            size = None if shape is None else region([shape[dim]], (axes[:depth],))[0][1]
+            x, cut = find_cut(where, x, Axis(*axes[depth]), dim, size, "like")
+            x = (Carry if hollow else Gather)(cut, agreed=cut.axis.name not in inside)(x)
+    return x

@@ -1,0 +1,153 @@
+"""Specs: which mesh axes cut each dim of a tensor, and matching them to the leaves of a tree."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from fp8fn._checks import some
+from fp8fn._internals import torch_pytree
+from fp8fn._quantized import Quantized, extents
+from fp8fn.parallel._comm.mesh import AxisConstants
+
+Entry = str | tuple[str, ...] | None
+
+# For each dim of a tensor, the axes that cut it, outermost first.
+Layout = tuple[tuple[AxisConstants, ...], ...]
+
+
+class P:
+    """For each dim of a tensor, the mesh axis that cuts it, a tuple of axes, or None.
+
+    Missing dims are not cut, and the tensor is replicated along every axis that is not named.
+
+    >>> P("dp", None)
+    P('dp', None)
+    """
+
+    def __init__(self, *dims: Entry) -> None:
+        for entry in dims:
+            if not all(isinstance(name, str) for name in _names(entry)):
+                raise TypeError(
+                    f"P: each entry is an axis name, a tuple of names, or None, not {entry!r}."
+                )
+        self.dims = dims
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(self.dims)
+
+    def __len__(self) -> int:
+        return len(self.dims)
+
+    def __getitem__(self, dim: int) -> Entry:
+        return self.dims[dim]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, P) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __repr__(self) -> str:
+        return f"P({', '.join([repr(entry) for entry in self.dims])})"
+
+    def _key(self) -> tuple[Any, ...]:
+        return tuple((dim, _names(entry)) for dim, entry in enumerate(self.dims) if entry)
+
+
+def _names(entry: Entry) -> tuple[str, ...]:
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+class Leaf:
+    """A tensor of a tree, with its path and its layout."""
+
+    def __init__(self, path: str, tensor: Tensor, layout: Layout) -> None:
+        self.path, self.tensor, self.layout = path, tensor, layout
+
+
+def omitted(layout: Layout, axes: list[AxisConstants]) -> tuple[AxisConstants, ...]:
+    """The axes of several ranks along which a tensor with this layout is replicated."""
+    named = [axis[0] for dim in layout for axis in dim]
+    return tuple([axis for axis in axes if axis[0] not in named and axis[1] > 1])
+
+
+def match(
+    where: str, name: str, tree: Any, specs: Any, axes: list[AxisConstants]
+) -> tuple[list[Leaf], Callable[[list[Any]], Any]]:
+    """The tensors of `tree`, and a function that rebuilds it from new ones.
+
+    `specs` may be a prefix of `tree`. The tensors are sorted by path, so that ranks agree on their
+    order however they built their dicts.
+    """
+    pairs, _ = torch_pytree.tree_flatten_with_path(specs, lambda node: isinstance(node, P))
+    by_path = {_prefixes(keys)[-1]: spec for keys, spec in pairs}
+    unused = dict(by_path)
+    leaves: list[Leaf] = []
+    for keys, node in torch_pytree.tree_flatten_with_path(tree, _ends_path)[0]:
+        prefixes = _prefixes(keys)
+        found = [prefix for prefix in prefixes if prefix in by_path]
+        if found:
+            unused.pop(found[0], None)
+        if isinstance(node, (Tensor, Quantized)):
+            path = name + prefixes[-1]
+            if not found:
+                raise ValueError(f"{where}: {path} has no spec. Use P() if it is replicated.")
+            layout = _layout(where, path, len(node.shape), by_path[found[0]], axes)
+            leaves += _parts(path, node, layout)
+    if unused:
+        paths = some([name + path for path in unused])
+        raise ValueError(f"{where}: there is a spec for {paths}, but no such leaf.")
+
+    order = [index for _, index in sorted([(leaf.path, i) for i, leaf in enumerate(leaves)])]
+    everything, structure = torch_pytree.tree_flatten(tree)
+
+    def rebuild(new: list[Any]) -> Any:
+        by_index = {index: new[position] for position, index in enumerate(order)}
+        tensors = iter([by_index[index] for index in range(len(order))])
+        filled = [next(tensors) if isinstance(leaf, Tensor) else leaf for leaf in everything]
+        return torch_pytree.tree_unflatten(filled, structure)
+
+    return [leaves[index] for index in order], rebuild
+
+
+def _ends_path(node: Any) -> bool:
+    return isinstance(node, Quantized) or (isinstance(node, (dict, list, tuple)) and len(node) == 0)
+
+
+def _prefixes(keys: Any) -> list[str]:
+    prefixes = [""]
+    for key in keys:
+        prefixes.append(prefixes[-1] + key.__str__())
+    return prefixes
+
+
+def _layout(where: str, path: str, ndim: int, spec: Any, axes: list[AxisConstants]) -> Layout:
+    spec = P() if spec is None else spec
+    if not isinstance(spec, P):
+        raise TypeError(f"{where}: the spec of {path} must be like P('dp', None), not {spec!r}.")
+    by_name = {axis[0]: axis for axis in axes}
+    names = [name for entry in spec.dims for name in _names(entry)]
+    if any(name not in by_name for name in names):
+        raise ValueError(
+            f"{where}: {path} has spec {spec!r}, but the mesh has axes {tuple(by_name)}. Add the "
+            "axis to make_mesh, or take it out of the spec."
+        )
+    if len(set(names)) != len(names):
+        raise ValueError(f"{where}: {path} has spec {spec!r}, which names an axis twice.")
+    if any(spec.dims[ndim:]):
+        raise ValueError(f"{where}: {path} has spec {spec!r}, but only {ndim} dims.")
+    entries = (*spec.dims, *(None,) * ndim)[:ndim]
+    return tuple([tuple([by_name[name] for name in _names(entry)]) for entry in entries])
+
+
+def _parts(path: str, node: Tensor | Quantized, layout: Layout) -> list[Leaf]:
+    """A node's tensors. Scales are cut like the data, except where one spans the whole dim."""
+    if isinstance(node, Tensor):
+        return [Leaf(path, node, layout)]
+    scale = [() if n == -1 else axes for n, axes in zip(extents(node), layout, strict=True)]
+    return [
+        Leaf(f"{path}.data", node.data, layout),
+        Leaf(f"{path}.scale", node.scale, tuple(scale[: node.scale.ndim])),
+        Leaf(f"{path}.carrier", node.carrier, layout),
+    ]
