@@ -72,6 +72,18 @@ def is_tracked(x: Tensor) -> bool:
     return torch.is_grad_enabled() and any(level.requires_grad for level in levels(x))
 
 
+def is_transformed() -> bool:
+    """Whether this code runs under a transform of torch.func, or with forward-mode derivatives."""
+    return (
+        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def keeping_saved_tensors() -> Any:
+    """A context in which compiled code does not overwrite them, so that it can retain its graph."""
+    return torch._functorch.config.patch(donated_buffer=False)
+
+
 def version(x: Tensor) -> int | None:
     """A number that grows when `x` is changed in place, or None if nothing counts."""
     plain = levels(x)[-1]

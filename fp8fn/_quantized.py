@@ -13,6 +13,8 @@ from fp8fn._internals import in_graph, register_dataclass
 from fp8fn._state import ScaleState, bins_of
 from fp8fn.kernels import blocks, ops, scales
 from fp8fn.kernels.blocks import Block
+from fp8fn.kernels.cast.prepare import prepare
+from fp8fn.kernels.cast.specs import OperandSpec
 from fp8fn.kernels.formats import Cast
 from fp8fn.kernels.targets import target_of
 
@@ -187,11 +189,11 @@ class _Quantize(PerExample):
             if how.power_of_two:
                 scale = torch.where(scale > 0, scales.round_up_to_power_of_two(scale), scale)
             return carrier, ops.cast_at(x, scale, how.dtype, block), scale, None
-        triton = target_of(x.device).triton
-        amax, data, scale = ops.cast(
-            x, how.dtype, how.power_of_two, block, [ops.ROW_MAJOR], bins, None, triton
-        )
-        return carrier, data, scale, None if bins is None else ops.observe(amax, how.dtype)
+        spec = OperandSpec(how, stored=True, vendor=False, triton=target_of(x.device).triton)
+        operand, _, amax = prepare(x, spec, None, bins, fuse=False)
+        assert operand is not None
+        observed = None if bins is None or amax is None else ops.observe(amax, how.dtype)
+        return carrier, *operand, observed
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:

@@ -13,6 +13,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # for commands: threads that share cores spin
 
 from tests import ranks  # only now, since it imports Triton
+from tests.interpreter import candidate as candidate
+from tests.interpreter import interpreter as interpreter
 
 
 @functools.cache

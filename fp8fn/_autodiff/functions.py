@@ -79,6 +79,27 @@ class _Plain(PerExample):
         pass
 
 
+def reaches_a_leaf(tensors: Sequence[Tensor], is_border: Callable[[Any], bool]) -> bool:
+    """Whether autograd can get from `tensors` to a leaf without passing a border node."""
+    nodes: list[Any] = [x.grad_fn for x in tensors if x.requires_grad]
+    if None in nodes:
+        return True
+    seen = {None}
+    while nodes:
+        node = nodes.pop()
+        if node not in seen and not is_border(node):
+            seen.add(node)
+            if not node.next_functions:
+                return True
+            nodes += [earlier for earlier, _ in node.next_functions]
+    return False
+
+
+def new_anchor(like: Tensor) -> Tensor:
+    """A further result for a Function to hand to `Final`. It is empty, so it needs no launch."""
+    return like.new_empty(0)
+
+
 class Final(PerExample):
     """A Function that computes gradients, and raises if they are differentiated in turn.
 
@@ -137,13 +158,3 @@ def seal(grads: Sequence[Tensor], sources: Sequence[Tensor]) -> Sequence[Tensor]
     """
     tracked = [source for source in sources if is_tracked(source)]
     return _Seal.apply(len(grads), *grads, *tracked) if grads and tracked else grads
-
-
-@torch.library.custom_op("fp8fn::after", mutates_args=())
-def after(x: Tensor, earlier: Tensor) -> Tensor:
-    """A copy of `x` that a compiled graph can make only once `earlier` exists."""
-    return x.clone()
-
-
-after.register_fake(lambda x, earlier: torch.empty_like(x))
-after.register_vmap(lambda info, in_dims, x, earlier: (after(x, earlier), in_dims[0]))

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8fn._autodiff.functions import seal
-from fp8fn._internals import torch_pytree
+from fp8fn._autodiff.functions import reaches_a_leaf, seal
+from fp8fn._autodiff.replay import ENCLOSING
+from fp8fn._internals import is_tracked, is_transformed, torch_pytree
 
 
 def value_and_grad(
@@ -18,6 +19,9 @@ def value_and_grad(
 
     `f` returns a scalar, or with `has_aux` a scalar and any pytree. `grads` has the structure of
     the argument at `argnums`, or is a tuple if `argnums` is one. None stays None.
+
+    Unless torch.func or the compiler is transforming the call, it uses ordinary autograd, so `f`
+    may call compiled code.
 
     It has the peak memory of `.backward()`, where `torch.func.grad` keeps a graph of the backward
     pass too. So the gradients cannot be differentiated again; trying raises. Pass tensors that do
@@ -48,15 +52,18 @@ def value_and_grad(
             return value, [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
         given = [primal for primal in primals if primal is not None]
-        # After a graph break inside `try`, Dynamo leaves the rest of this frame to Python. On
-        # torch 2.11, a pullback that it compiled apart from its forward would return zeros.
-        try:
-            value, pullback, tensors = torch.func.vjp(scalar, given, has_aux=True)  # type: ignore[misc]
-        finally:
-            del given
-        if not torch.compiler.is_compiling():
-            pullback = torch.compiler.disable(pullback)
-        (grads,) = pullback(torch.ones_like(value), retain_graph=False, create_graph=False)
+        if not torch.compiler.is_compiling() and _is_outermost(given):
+            value, grads, tensors = _by_autograd(scalar, given)
+        else:
+            # After a graph break inside `try`, Dynamo leaves the rest of this frame to Python. On
+            # torch 2.11, a pullback that it compiled apart from its forward would return zeros.
+            try:
+                value, pullback, tensors = torch.func.vjp(scalar, given, has_aux=True)  # type: ignore[misc]
+            finally:
+                del given
+            if not torch.compiler.is_compiling():
+                pullback = torch.compiler.disable(pullback)
+            (grads,) = pullback(torch.ones_like(value), retain_graph=False, create_graph=False)
         grads = rebuild(seal(grads, [value]))
         grads = grads[0] if isinstance(argnums, int) else grads
         if not has_aux:
@@ -66,6 +73,45 @@ def value_and_grad(
         return (value, torch_pytree.tree_unflatten(leaves, aux_parts[1])), grads
 
     return wrapped if torch.compiler.is_compiling() else functools.wraps(f, updated=())(wrapped)
+
+
+def _is_outermost(primals: Sequence[Any]) -> bool:
+    """Whether ordinary autograd will do. For an argument that it cannot take, `vjp` has the error.
+
+    In the body of `shard_map`, the checks on what is differentiated need torch.func's wrappers.
+    """
+    usual = all(
+        isinstance(x, Tensor) and x.is_floating_point() and not x.is_inference() for x in primals
+    )
+    return (
+        usual
+        and bool(primals)
+        and not (is_transformed() or ENCLOSING or torch.is_inference_mode_enabled())
+    )
+
+
+def _by_autograd(
+    f: Callable[[list[Tensor]], tuple[Tensor, list[Tensor]]], primals: list[Tensor]
+) -> tuple[Tensor, Sequence[Tensor], list[Tensor]]:
+    """The value, the gradients and the further results, as `vjp` would give them."""
+    tracked = [is_tracked(x) for x in primals]
+    with torch.enable_grad():
+        leaves = [
+            x if t else x.detach().requires_grad_() for x, t in zip(primals, tracked, strict=True)
+        ]
+        inputs = [x.view_as(x) for x in leaves]  # autocast would cache its copies of leaves
+        value, further = f(inputs)
+    own = {x.grad_fn for x, t in zip(inputs, tracked, strict=True) if not t}
+    # Whether the caller's own autograd may still want to differentiate the results.
+    is_open = torch.is_grad_enabled() and reaches_a_leaf([value, *further], own.__contains__)
+    if value.requires_grad:
+        grads = torch.autograd.grad(value, inputs, retain_graph=is_open, allow_unused=True)
+    else:
+        grads = (None,) * len(inputs)  # type: ignore[assignment]
+    filled = [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, grads, strict=True)]
+    if is_open:
+        return value, filled, further
+    return value.detach(), filled, [x.detach() for x in further]
 
 
 def _positions(argnums: int | Sequence[int], count: int) -> list[int]:

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from fp8fn._autodiff.closures import Surroundings
 from fp8fn._autodiff.first_run import Graph, call_with, entrances
-from fp8fn._autodiff.functions import after, seal
+from fp8fn._autodiff.functions import seal
 from fp8fn._autodiff.replay import Replay
 from fp8fn._internals import is_tracked, torch_pytree, version
+from fp8fn.kernels.ops import after
 
 
 class _Region:

@@ -42,12 +42,11 @@ def remat_call(f: Callable[..., R], args: Any, kwargs: Any, module: nn.Module | 
     """`remat(f)(*args, **kwargs)`, where `f` may read the tensors that `module` holds right now."""
     if not torch.is_grad_enabled():
         return f(*args, **kwargs)
-    for arg in (*args, *kwargs.values()):
-        if not isinstance(arg, Tensor) and hasattr(arg, "get_seq_length"):
-            raise ValueError(
-                "remat: recomputing would write to the key-value cache twice. Pass "
-                "use_cache=False, or generate under torch.no_grad()."
-            )
+    if has_cache(args, kwargs):
+        raise ValueError(
+            "remat: recomputing would write to the key-value cache twice. Pass "
+            "use_cache=False, or generate under torch.no_grad()."
+        )
     if torch.compiler.is_dynamo_compiling():
         return call_as_graph(
             _remat_graph, lambda: f(*args, **kwargs), lambda: remat_call(f, args, kwargs, module)
@@ -56,6 +55,12 @@ def remat_call(f: Callable[..., R], args: Any, kwargs: Any, module: nn.Module | 
     if not around.modules:
         return run_region(f, args, kwargs, around)
     return _remat_module(_Holder(around.modules, f), args, kwargs, around)
+
+
+def has_cache(args: Any, kwargs: Any) -> bool:
+    """Whether one of the arguments is a key-value cache of transformers."""
+    given = (*args, *kwargs.values())
+    return any(not isinstance(x, Tensor) and hasattr(x, "get_seq_length") for x in given)
 
 
 def _remat_graph(graph: Callable[..., Any]) -> Callable[..., Any]:

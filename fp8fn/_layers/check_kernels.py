@@ -14,12 +14,13 @@ from fp8fn._recipe import MATMULS, Recipe, resolve
 from fp8fn.kernels import blocks, layouts, ops, scales
 from fp8fn.kernels.cast import fused, reference
 from fp8fn.kernels.cast.fused import Normed
+from fp8fn.kernels.cast.prepare import prepare
 from fp8fn.kernels.cast.recast import recast
-from fp8fn.kernels.gemm.matmul import Casts, Need, Operand, prepare
+from fp8fn.kernels.cast.specs import Casts, Operand, OperandSpec
 from fp8fn.kernels.targets import Target, target_of
 
-# M, K and N. Neither fills its tiles. Triton compiles another kernel for multiples of 16.
-_RAGGED, _ALIGNED = (133, 170, 75), (144, 272, 160)
+# M, K and N. Triton compiles other kernels for multiples of 16, and for whole tiles.
+_RAGGED, _ALIGNED, _WHOLE = (133, 170, 75), (144, 272, 160), (128, 256, 384)
 
 
 class KernelCheck(NamedTuple):
@@ -84,7 +85,7 @@ def _rounds(
         return [(shape, dtype, contextlib.nullcontext()) for shape, dtype, _ in rounds]
     from fp8fn.kernels.triton.launch import using_candidate  # only a GPU needs Triton
 
-    rounds += [(_ALIGNED, torch.bfloat16, candidate) for candidate in (0, 1)]
+    rounds += [(_WHOLE, torch.bfloat16, candidate) for candidate in (0, 1)]
     return [(shape, dtype, using_candidate(candidate)) for shape, dtype, candidate in rounds]
 
 
@@ -150,7 +151,7 @@ def _casts(
     if (need := plan.grad_input.b) and bins is None:
         stored = quantize(weight.float(), block=(1, -1))
         there = Operand(stored.data.to(device), stored.scale.to(device))
-        casts = (None, recast(there, (1, -1), need, transposed=True), None)
+        casts = Casts(None, recast(there, (1, -1), need, transposed=True))
         yield (
             "FP8 weight cast again",
             _CAST,
@@ -179,19 +180,19 @@ def _swiglu(
         return
     state, grad_there = _to(bins, device), grad.to(device)
     hidden, amax, gated = fused.prepare_swiglu(gate.to(device), up.to(device), need, state, keep)
-    error = _cast_error((hidden, None, amax), fused.swiglu(gate, up), need, None, bins)
+    error = _cast_error(Casts(hidden, None, amax), fused.swiglu(gate, up), need, None, bins)
     yield "SwiGLU", _SWIGLU, error
     for kept, matrix in ((gated.gate, gate), (gated.up, up)):
         yield (
             "SwiGLU's kept inputs",
             _CAST,
-            _cast_error((kept, None, None), matrix, keep, None, None),
+            _cast_error(Casts(kept), matrix, keep, None, None),
         )
     needs = plan.grad_input.a, plan.grad_weight.a
     if later is None or None in needs:
         return
     gate, up = _values(gated.gate, keep), _values(gated.up, keep)
-    again = (None, fused.prepare_swiglu_t(gated, later, state, grad_there), None)
+    again = Casts(None, fused.prepare_swiglu_t(gated, later, state, grad_there))
     yield (
         "SwiGLU, transposed",
         _SWIGLU,
@@ -203,7 +204,11 @@ def _swiglu(
 
 
 def _cast_error(
-    casts: Casts, x: Tensor, straight: Need | None, transposed: Need | None, bins: Tensor | None
+    casts: Casts,
+    x: Tensor,
+    straight: OperandSpec | None,
+    transposed: OperandSpec | None,
+    bins: Tensor | None,
 ) -> float:
     errors = [] if casts[2] is None else [_error(casts[2], x.abs().amax().view(1, 1))]
     for operand, matrix, need in zip(casts[:2], (x, x.mT), (straight, transposed), strict=True):
@@ -214,7 +219,7 @@ def _cast_error(
     return max(errors)
 
 
-def _values(operand: Operand, need: Need) -> Tensor:
+def _values(operand: Operand, need: OperandSpec) -> Tensor:
     """data * scale on the CPU, by none of the kernels that are being checked."""
     data, block = operand.data.cpu().float(), need.cast.block
     if operand.scale is None:

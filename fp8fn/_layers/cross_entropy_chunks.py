@@ -13,8 +13,9 @@ from torch import Tensor
 from fp8fn._layers.plan import make_plan
 from fp8fn._recipe import from_text
 from fp8fn.kernels import ops, scales
+from fp8fn.kernels.cast.prepare import prepare
+from fp8fn.kernels.cast.specs import Operand
 from fp8fn.kernels.formats import wide
-from fp8fn.kernels.gemm.matmul import Operand, prepare
 from fp8fn.kernels.targets import target_of
 
 # By default a chunk is an eighth of the tokens, up to a number that keeps a GPU's matmuls busy.

@@ -6,12 +6,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fp8fn._autodiff.functions import after
 from fp8fn._layers.parts import Call, Kept
-from fp8fn.kernels import blocks
 from fp8fn.kernels.cast import fused
 from fp8fn.kernels.cast.fused import Normed
-from fp8fn.kernels.gemm.matmul import Operand
+from fp8fn.kernels.cast.specs import Operand
 
 
 class InputCasts(NamedTuple):
@@ -39,12 +37,12 @@ class Input:
 
     def cast(self, x: Tensor, bins: Tensor | None, norm: Sequence[Any]) -> InputCasts:
         plan = self.call.plan
+        later = plan.grad_weight.b if self.call.keep_input else None
         if norm[0] is None:
-            later = plan.grad_weight.b if self.call.keep_input else None
             straight, transposed, amax = self.call.route.input(x, plan.forward.a, later, bins)
         else:
             straight, transposed, amax = fused.prepare_rms_norm(
-                self._normed(*norm), plan.forward.a, None, bins, values=x
+                self._normed(*norm), plan.forward.a, None, bins, values=x, later=later
             )
         (data, scale), (data_t, scale_t) = straight or (None, None), transposed or (None, None)
         return InputCasts(data, scale, data_t, scale_t, amax)
@@ -69,10 +67,9 @@ class Input:
         # The layers that share the norm make this once. It goes when the norm's backward has run.
         made = vars(rstd).setdefault("transposes", {})
         if need not in made:
-            normed = self._normed(x, weight, after(rstd, grad))
-            amax = kept.x_amax if need and need.cast.block == blocks.TENSOR else None
-            cast = need and fused.prepare_rms_norm(normed, None, need, kept.x_bins, amax)[1]
-            made[need] = cast or Operand(normed.values().mT)
+            normed, args = self._normed(x, weight, rstd), (None, need, kept.x_bins, kept.x_amax)
+            cast = need and fused.prepare_rms_norm(normed, *args, earlier=grad).transposed
+            made[need] = cast or Operand(normed.values(grad).mT)
         return made[need]
 
     def _normed(self, x: Tensor, weight: Tensor, rstd: Tensor) -> Normed:

@@ -2,13 +2,15 @@
 
 import math
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8fn._autodiff.functions import Final, PerExample, mark_constant
+from fp8fn._autodiff.functions import Final, PerExample, mark_constant, new_anchor
 from fp8fn._checks import check_same_device, check_source
 from fp8fn._internals import in_graph, version
 from fp8fn._layers.input import KEPT_TENSORS, NORM_TENSORS, Input, InputCasts
@@ -22,8 +24,10 @@ from fp8fn._layers.parts import (
     Layer,
     autocast_dtype,
     groups,
+    padded_gradients,
 )
 from fp8fn._layers.rms_norm import origin
+from fp8fn._layers.siblings import Siblings
 from fp8fn._layers.weights import Described, format_of, local_layer
 from fp8fn._quantized import Quantized, check_quantized
 from fp8fn._recipe import Recipe, quantizes, resolve, to_constants
@@ -87,15 +91,22 @@ def describe(weight: Tensor | Quantized, bins: Bins, recipe: Recipe) -> Describe
 
 
 def run_layer(
-    x: Tensor, layer: Described, bias: Tensor | None, recipe: Recipe, scope: Tensor | None = None
+    x: Tensor,
+    layer: Described,
+    bias: Tensor | None,
+    recipe: Recipe,
+    scope: Tensor | None = None,
+    name: str = "",
+    followers: Sequence[tuple[str, Described]] = (),
 ) -> Tensor:
     """`linear`, where calls in a row with the same `x` and `scope` cast `x` once.
 
-    `scope` is any tensor that lives for one forward pass. The casts are noted on it.
+    `scope` is any tensor that lives for one forward pass. The casts are noted on it. `name` and
+    `followers` are those of `routed_linear`.
     """
     weight, _, _, _, format = layer
     if quantizes(recipe):
-        return add_bias(_linear(x, layer, scope), bias)
+        return add_bias(_linear(x, layer, scope, name, followers), bias)
     if format:
         return add_bias(_linear(x.to(autocast_dtype(x) or x.dtype), layer, None), bias)
     if not autocast_dtype(x):
@@ -137,8 +148,15 @@ def check_layer(
 
 
 @in_graph
-def _linear(x: Tensor, layer: Described, scope: Tensor | None) -> Tensor:
-    y = routed_linear(x, local_layer(layer), scope)
+def _linear(
+    x: Tensor,
+    layer: Described,
+    scope: Tensor | None,
+    name: str = "",
+    followers: Sequence[tuple[str, Described]] = (),
+) -> Tensor:
+    others = ((key, local_layer(follower)) for key, follower in followers)
+    y = routed_linear(x, local_layer(layer), scope, (), name, others)
     return y.view(*x.shape[:-1], y.shape[1])
 
 
@@ -152,64 +170,120 @@ def input_of(x: Tensor, call: Call, casts: Sequence[Any]) -> tuple[Input, Sequen
 
 
 def routed_linear(
-    x: Tensor, layer: Layer, scope: Tensor | None, casts: Sequence[Tensor | None] = ()
+    x: Tensor,
+    layer: Layer,
+    scope: Tensor | None,
+    casts: Sequence[Tensor | None] = (),
+    name: str = "",
+    followers: Iterable[tuple[str, Layer]] = (),
 ) -> Tensor:
     """The layer's result as a matrix. Call it from a function that is marked `in_graph`.
 
-    With `casts`, which are `InputCasts`, `x` is not read.
+    With `casts`, which are `InputCasts`, `x` is not read. `followers` are the named layers that
+    are about to be called on `x`. Where it pays they run now, and their results wait on `scope`
+    for the call with that `name`.
     """
-    call = layer.call(x)
-    source, norm = input_of(x, call, casts)
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    last = getattr(scope, "last_input", None)
+    if last is not None and (last.x() is not x or last.version != version(x)):
+        last = None
+    if last is not None and name in last.results:
+        return last.results.pop(name)
 
-    plan = layer.plan
-    key = (version(x), plan.forward.a, plan.grad_weight.b, plan.recipe, call.keep_input)
-    key += (norm[0] is None,)  # type: ignore[assignment]
-    last_x, last_key, last_casts = getattr(scope, "last_input", (None, None, ()))
-    if last_x is not None and last_x() is x and last_key == key:
-        casts = last_casts
-    y, _, _, *made = _Linear.apply(source, rows, *layer.tensors, *norm, *casts)
-    if scope is not None and made and key[0] is not None:
-        # The casts go when `x` does.
-        scope.last_input = (weakref.ref(x, lambda _: made.clear()), key, made)  # type: ignore[attr-defined]
+    plan, call = layer.plan, layer.call(x)
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    layers, siblings = {name: layer}, Siblings((call,), (), together=False)
+    noted = scope is not None and version(x) is not None
+    if noted and plan.target.triton and (others := dict(followers)):
+        calls = [call, *(other.call(x) for other in others.values())]
+        group = Siblings.of(rows, calls, [one.features for one in (layer, *others.values())])
+        if group.together and all(one.keep_input == call.keep_input for one in calls):
+            layers, siblings = layers | others, group
+
+    source, norm = input_of(x, call, casts)
+    key = (plan.forward.a, plan.grad_weight.b, plan.recipe, call.keep_input, norm[0] is None)
+    casts = last.casts if last is not None and last.key == key else casts
+    tensors = [tensor for one in layers.values() for tensor in one.tensors]
+    outputs = _Linear.apply(_Static(source, siblings), rows, *tensors, *norm, *casts)
+    (y, *ahead), _, made = groups(outputs, len(layers), 1 + len(layers))
+    if noted and (made or ahead):
+        results = dict(zip(list(layers)[1:], ahead, strict=True))
+        scope.last_input = _LastInput(x, key, made or casts, results)  # type: ignore[union-attr]
     return y
 
 
+class _LastInput:
+    """What a scope knows of the latest input: its casts, and results that wait for their layers."""
+
+    def __init__(
+        self, x: Tensor, key: Any, casts: Sequence[Any], results: dict[str, Tensor]
+    ) -> None:
+        self.version, self.key, self.results = version(x), key, results
+        self.casts = held = list(casts)
+
+        def forget(_: Any) -> None:
+            held.clear()
+            results.clear()
+
+        self.x = weakref.ref(x, forget)
+
+
+@dataclass(frozen=True)
+class _Static:
+    source: Input
+    siblings: Siblings
+
+    def split(self, arguments: Sequence[Any]) -> list[Sequence[Any]]:
+        """Each layer's tensors, then the norm's, and then any casts of `x`."""
+        return groups(arguments, *[TENSORS] * len(self.siblings.calls), NORM_TENSORS)
+
+
 class _Linear(PerExample):
-    """Returns the result, a scalar for `Final`, the weight's amax, and any new casts of `x`."""
+    """Returns each result, an anchor, each weight's amax, and any new casts of `x`."""
 
     @staticmethod
-    def forward(source: Input, x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-        layer, norm, given = groups(rest, TENSORS, NORM_TENSORS)
-        casts = InputCasts(*given) if given else source.cast(x, layer[1], norm)
-        y, weight_amax = source.call.output(Input.operand(x, casts), layer)
-        return y, y.new_zeros(()), weight_amax, *(() if given else casts)
+    def forward(static: _Static, x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+        *layers, norm, given = static.split(rest)
+        casts = InputCasts(*given) if given else static.source.cast(x, layers[0][1], norm)
+        ys, amaxes = static.siblings.outputs(Input.operand(x, casts), layers)
+        if static.siblings.joins_forward:  # a caller may view a result in any way, or change it
+            ys = [y.clone(memory_format=torch.contiguous_format) for y in ys]
+        return *ys, new_anchor(x), *amaxes, *(() if given else casts)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        source, x, *rest = inputs
-        layer, norm, given = groups(rest, TENSORS, NORM_TENSORS)
-        _, anchor, weight_amax, *made = output
+        static, x, *rest = inputs
+        *layers, norm, given = static.split(rest)
+        _, (anchor,), amaxes, made = groups(output, len(layers), 1, len(layers))
         casts = InputCasts(*(given or made))
-        ctx.source, ctx.inputs = source, len(inputs)
-        mark_constant(ctx, output[2:])
-        kept = source.call.keep(layer, casts.amax, weight_amax)
-        ctx.save_for_backward(anchor, *source.keep(x, casts, norm), *kept)
+        ctx.static, ctx.inputs = static, len(inputs)
+        mark_constant(ctx, (*amaxes, *made))
+        each = zip(static.siblings.calls, layers, amaxes, strict=True)
+        kept = [t for call, layer, amax in each for t in call.keep(layer, casts.amax, amax)]
+        ctx.save_for_backward(anchor, *static.source.keep(x, casts, norm), *kept)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *_: Any) -> Any:
-        if grad is None:
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        count = len(ctx.static.siblings.calls)
+        if all(grad is None for grad in grads[:count]):
             return (None,) * ctx.inputs
+        _, need_x, *rest = ctx.needs_input_grad
+        needed = [layer[:DIFFERENTIATED] for layer in ctx.static.split(rest)[:count]]
         anchor, *saved = ctx.saved_tensors
-        needed = ctx.needs_input_grad[1 : 2 + DIFFERENTIATED]
-        grads = _LinearGradients.apply((ctx.source, needed), anchor, grad, *saved)
-        return None, *grads, *(None,) * (ctx.inputs - 1 - len(grads))
+        static = (ctx.static, need_x, needed)
+        grad_x, *others = _LinearGradients.apply(static, anchor, *grads[:count], *saved)
+        results = [None, grad_x, *padded_gradients(others)]
+        return *results, *(None,) * (ctx.inputs - len(results))
 
 
 class _LinearGradients(Final):
     @staticmethod
-    def forward(static: Any, anchor: Tensor, grad: Tensor, *saved: Any) -> tuple[Any, ...]:
-        (source, needed), (kept_x, rest) = static, groups(saved, KEPT_TENSORS)
-        kept = Kept(*rest)
-        input_t = source.transposed(kept_x, kept, grad) if needed[1] else None
-        return source.call.gradients(grad, input_t, kept, needed)
+    def forward(given: Any, anchor: Tensor, *tensors: Any) -> tuple[Any, ...]:
+        static, need_x, needed = given
+        sizes = len(needed), KEPT_TENSORS, *[len(Kept._fields)] * (len(needed) - 1)
+        grads, kept_x, *layers = groups(tensors, *sizes)
+        kept, input_t = [Kept(*layer) for layer in layers], None
+        if any(layer[0] for layer in needed):
+            earlier = next(grad for grad in grads if grad is not None)
+            input_t = static.source.transposed(kept_x, kept[0], earlier)
+        grad_x, each = static.siblings.gradients(grads, input_t, kept, need_x, needed)
+        return grad_x, *(grad for layer in each for grad in layer)

@@ -8,25 +8,26 @@ from typing import Any
 
 from torch import Tensor
 
-from fp8fn._autodiff.functions import Final, PerExample, after, mark_constant
+from fp8fn._autodiff.functions import Final, PerExample, mark_constant, new_anchor
 from fp8fn._internals import in_graph, is_tracked
 from fp8fn._layers.input import KEPT_TENSORS, NORM_TENSORS, Input, InputCasts
 from fp8fn._layers.linear import check_layer, describe, input_of, linear_bins, run_layer
 from fp8fn._layers.parts import (
     DIFFERENTIATED,
-    NO_GRADIENTS,
     TENSORS,
     Call,
     Kept,
     Layer,
     groups,
+    padded_gradients,
 )
+from fp8fn._layers.siblings import Siblings
 from fp8fn._layers.weights import Described, local_layer
 from fp8fn._quantized import Quantized
 from fp8fn._recipe import Recipe, quantizes, resolve
 from fp8fn.kernels.cast import fused
 from fp8fn.kernels.cast.fused import Gated
-from fp8fn.kernels.gemm.matmul import Need, Operand
+from fp8fn.kernels.cast.specs import Casts, Operand, OperandSpec
 
 _LAYERS = ("gate", "up", "down")
 _KEPT = len(Kept._fields)
@@ -106,29 +107,29 @@ def routed_mlp(
     in_fp8 = all(call.plan.grad_input.a and call.plan.grad_weight.a for call in calls)
     kept_as = fused.kept_for_backward(down.plan.target) if keeps and in_fp8 else None
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    return _Mlp.apply(_Static(source, *calls, keeps, kept_as), rows, *tensors, *norm, *casts)[0]
+    pair = Siblings.of(rows, calls[:2], [gate.features, up.features])
+    static = _Static(source, pair, calls[2], keeps, kept_as)
+    return _Mlp.apply(static, rows, *tensors, *norm, *casts)[0]
 
 
 @dataclass(frozen=True)
 class _Static:
     source: Input
-    gate: Call
-    up: Call
+    pair: Siblings  # gate and up
     down: Call
     keeps: bool
-    kept_as: Need | None
+    kept_as: OperandSpec | None
 
 
 class _Mlp(PerExample):
-    """Returns the result, a scalar for `Final`, four amaxes, `Gated`, and any new casts of `x`."""
+    """Returns the result, an anchor, four amaxes, `Gated`, and any new casts of `x`."""
 
     @staticmethod
     def forward(static: _Static, x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
         gate, up, down, norm, given = groups(rest, TENSORS, TENSORS, TENSORS, NORM_TENSORS)
         casts = InputCasts(*given) if given else static.source.cast(x, gate[1], norm)
         operand, need = Input.operand(x, casts), static.down.plan.forward.a
-        gate_y, gate_amax = static.gate.output(operand, gate)
-        up_y, up_amax = static.up.output(operand, up)
+        (gate_y, up_y), (gate_amax, up_amax) = static.pair.outputs(operand, (gate, up))
         hidden, hidden_amax, gated = fused.prepare_swiglu(
             gate_y, up_y, need, down[1], static.kept_as, static.down.route.whole_amax("x", need)
         )
@@ -136,7 +137,7 @@ class _Mlp(PerExample):
         y, down_amax = static.down.output(hidden, down)
         kept = (*gated.gate, *gated.up) if static.keeps else (None,) * 4
         amaxes = (gate_amax, up_amax, down_amax, hidden_amax)
-        return y, y.new_zeros(()), *amaxes, *kept, *(() if given else casts)
+        return y, new_anchor(y), *amaxes, *kept, *(() if given else casts)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
@@ -150,8 +151,8 @@ class _Mlp(PerExample):
         mark_constant(ctx, output[2:])
         ctx.save_for_backward(
             anchor,
-            *static.gate.keep(gate, casts.amax, gate_amax),
-            *static.up.keep(up, casts.amax, up_amax),
+            *static.pair.calls[0].keep(gate, casts.amax, gate_amax),
+            *static.pair.calls[1].keep(up, casts.amax, up_amax),
             *static.down.keep(down, hidden_amax, down_amax),
             *static.source.keep(x, casts, norm),
             *gated,
@@ -165,19 +166,17 @@ class _Mlp(PerExample):
         needed = (need_x, *(layer[:DIFFERENTIATED] for layer in layers))
         anchor, *saved = ctx.saved_tensors
         grad_x, *grads = _MlpGradients.apply((ctx.static, needed), anchor, grad, *saved)
-        by_layer = groups(grads, DIFFERENTIATED, DIFFERENTIATED)
-        padded = (grad for layer in by_layer for grad in (*layer, *NO_GRADIENTS))
-        return None, grad_x, *padded, *(None,) * len(rest)
+        return None, grad_x, *padded_gradients(grads), *(None,) * len(rest)
 
 
 class _MlpGradients(Final):
     @staticmethod
     def forward(given: Any, anchor: Tensor, grad: Tensor, *saved: Any) -> tuple[Any, ...]:
         static, (need_x, of_gate, of_up, of_down) = given
-        *layers, kept_x, pair = groups(saved, _KEPT, _KEPT, _KEPT, KEPT_TENSORS)
+        *layers, kept_x, halves = groups(saved, _KEPT, _KEPT, _KEPT, KEPT_TENSORS)
         gate, up, down = (Kept(*layer) for layer in layers)
         early = need_x or any(of_gate) or any(of_up)
-        gated = Gated(Operand(*pair[:2]), Operand(*pair[2:]), static.kept_as)
+        gated = Gated(Operand(*halves[:2]), Operand(*halves[2:]), static.kept_as)
 
         hidden_t = _hidden_t(static.down, gated, down, grad) if of_down[0] else None
         grad_hidden, *down_grads = static.down.gradients(grad, hidden_t, down, (early, *of_down))
@@ -185,43 +184,33 @@ class _MlpGradients(Final):
         if not early:
             return None, *(None,) * (2 * DIFFERENTIATED), *down_grads
 
+        pair, kept, needed = static.pair, (gate, up), (of_gate, of_up)
         for_weights = of_gate[0] or of_up[0]
-        sides = _swiglu_grads(static.gate, gated, grad_hidden, (gate, up), need_x, for_weights)
+        grads, casts = _swiglu_grads(pair, gated, grad_hidden, kept, need_x, needed)
         del grad_hidden
         input_t = static.source.transposed(kept_x, gate, grad) if for_weights else None
-        both = zip((static.gate, static.up), (gate, up), (of_gate, of_up), sides, strict=True)
-        (first, *gate_grads), (second, *up_grads) = (
-            call.gradients(
-                grad if cast else side,
-                input_t if needed[0] else None,
-                kept,
-                (need_x, *needed),
-                cast,
-            )
-            for call, kept, needed, (side, cast) in both
+        grad_x, (of_gate, of_up) = pair.gradients(
+            grads or (grad, grad), input_t, kept, need_x, needed, casts
         )
-        return first + second if need_x else None, *gate_grads, *up_grads, *down_grads
+        return grad_x, *of_gate, *of_up, *down_grads
 
 
 def _swiglu_grads(
-    call: Call, gated: Gated, grad: Tensor, kept: tuple[Kept, Kept], for_x: bool, for_weights: bool
-) -> list[tuple[Any, Any]]:
-    """For gate and for up: its gradient and None, or None and its casts."""
-    if gated.kept_as is None:  # some matmul reads the values themselves
-        return [(x.to(grad.dtype), None) for x in fused.swiglu_grads(grad, *gated.values(grad))]
+    pair: Siblings, gated: Gated, grad: Tensor, kept: Sequence[Kept], for_x: bool, needed: Any
+) -> tuple[Sequence[Tensor], Sequence[Casts]]:
+    """The gradients of gate and up: as values if some matmul reads those, and else as casts."""
+    if gated.kept_as is None:
+        return [x.to(grad.dtype) for x in fused.swiglu_grads(grad, *gated.values(grad))], ()
+    call, for_weights = pair.calls[0], any(layer[0] for layer in needed)
     straight = call.plan.grad_input.a if for_x or not for_weights else None
     transposed = call.plan.grad_weight.a if for_weights else None
     bins = (kept[0].grad_bins, kept[1].grad_bins)
-    whole = call.route.whole_amax("grad", straight, transposed)
-    both = fused.prepare_swiglu_grads(grad, gated, straight, transposed, bins, whole)
-    return [(None, casts) for casts in both]
+    whole, join = call.route.whole_amax("grad", straight, transposed), pair.join_for(for_x, needed)
+    return (), fused.prepare_swiglu_grads(grad, gated, straight, transposed, bins, whole, join)
 
 
 def _hidden_t(down: Call, gated: Gated, kept: Kept, grad: Tensor) -> Operand:
-    need, (data, scale) = down.plan.grad_weight.b, gated.gate
-    # Or a compiled graph would make the product in forward already, and keep it.
-    gate = Operand(after(data, grad)) if scale is None else Operand(data, after(scale, grad))
-    gated = gated._replace(gate=gate)
+    need = down.plan.grad_weight.b
     if need is None:
-        return Operand(fused.swiglu(gate.data, gated.up.data).mT)
+        return Operand(fused.swiglu(gated.after(grad).gate.data, gated.up.data).mT)
     return fused.prepare_swiglu_t(gated, need, kept.x_bins, grad, down.route.whole_amax("x", need))

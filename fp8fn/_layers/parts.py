@@ -3,7 +3,7 @@
 A Function takes tensors one by one, so each group of them is a flat tuple.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,10 +12,11 @@ from torch import Tensor
 
 from fp8fn._checks import check_same_device
 from fp8fn._internals import is_tracked
-from fp8fn._layers.plan import Plan
-from fp8fn._layers.route import GradCasts, Ready, Route
+from fp8fn._layers.plan import Plan, largest
+from fp8fn._layers.route import Ready, Route
+from fp8fn._recipe import Recipe
 from fp8fn.kernels import ops
-from fp8fn.kernels.gemm.matmul import Operand
+from fp8fn.kernels.cast.specs import Operand
 
 Bins = tuple[Tensor | None, Tensor | None, Tensor | None]
 NO_BINS: Bins = (None, None, None)
@@ -23,7 +24,6 @@ NO_BINS: Bins = (None, None, None)
 # A layer's tensors are its weight, its three bins, and what is `Ready`. The first four have
 # gradients.
 TENSORS, DIFFERENTIATED = 4 + len(Ready._fields), 4
-NO_GRADIENTS = (None,) * (TENSORS - DIFFERENTIATED)
 
 
 class Layer(NamedTuple):
@@ -34,6 +34,11 @@ class Layer(NamedTuple):
     weight: Tensor
     bins: Bins
     ready: Ready
+
+    @property
+    def features(self) -> int:
+        """The width of the result."""
+        return self.route.features(self.weight)
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
@@ -85,34 +90,46 @@ class Call:
         data, scale = self.route.keep(weight, Ready(*ready)) if self.keep_weight else (None, None)
         return Kept(data, scale, x_amax, weight_amax, x_bins, weight_bins, grad_bins)
 
+    def weight_t(self, kept: Kept, grad: Tensor) -> Callable[[], Operand]:
+        """A function that waits for the transpose of W."""
+        assert kept.weight is not None
+        weight, spec = Operand(kept.weight, kept.weight_scale), self.plan.grad_input.b
+        return self.route.weight_t(weight, spec, kept.weight_bins, kept.weight_amax, grad)
+
     def gradients(
         self,
         grad: Tensor,
         input_t: Operand | None,
         kept: Kept,
         needed: Sequence[bool],
-        cast: GradCasts | None = None,
+        cast: Any = None,
     ) -> tuple[Tensor | None, ...]:
         """Those `needed` of the gradients of the input, the weight and the three bins."""
-        need_x, _, observe_x, observe_weight, observe_grad = needed
-        plan, weight_t = self.plan, None
-        if need_x:
-            assert kept.weight is not None
-            weight = Operand(kept.weight, kept.weight_scale)
-            weight_t = self.route.weight_t(
-                weight, plan.grad_input.b, kept.weight_bins, kept.weight_amax, grad
-            )
+        plan, (need_x, _, *observed) = self.plan, needed
+        weight_t = self.weight_t(kept, grad) if need_x else None
+        users = plan.grad_input if need_x else None, plan.grad_weight if input_t else None
+        cast = cast or self.route.grad(grad, *users, kept.grad_bins)
         dtypes = (self.input_dtype, self.weight_dtype)
-        grad_x, grad_weight, seen_grad = plan.gradients(
-            grad, weight_t, input_t, dtypes, kept.grad_bins, observe_grad, self.route, cast
-        )
-        seen_x = _observe(kept.x_amax, plan.recipe.input_dtype, observe_x)
-        seen_weight = _observe(kept.weight_amax, plan.recipe.weight_dtype, observe_weight)
-        return grad_x, grad_weight, seen_x, seen_weight, seen_grad
+        grads = plan.gradients(grad, weight_t, input_t, dtypes, None, False, self.route, cast)[:2]
+        amax = largest(grad) if observed[2] and cast[2] is None else cast[2]  # no matmul read it
+        (seen,) = observations(plan.recipe, [(kept.x_amax, kept.weight_amax, amax)], [observed])
+        return *grads, *seen
 
 
-def _observe(amax: Tensor | None, dtype: torch.dtype, needed: bool) -> Tensor | None:
-    return ops.observe(amax, dtype) if needed and amax is not None else None
+def observations(
+    recipe: Recipe, amaxes: Sequence[Sequence[Tensor | None]], needed: Sequence[Sequence[bool]]
+) -> list[list[Tensor | None]]:
+    """For each layer, those `needed` of the observations of its input, weight and gradient."""
+    dtypes = recipe.input_dtype, recipe.weight_dtype, recipe.grad_dtype
+    wanted = {
+        (i, j): amax
+        for i, layer in enumerate(amaxes)
+        for j, amax in enumerate(layer)
+        if needed[i][j] and amax is not None
+    }
+    counts = ops.observe_each(list(wanted.values()), [dtypes[j] for _, j in wanted])
+    seen = dict(zip(wanted, counts, strict=True))
+    return [[seen.get((i, j)) for j in range(len(dtypes))] for i in range(len(amaxes))]
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -120,6 +137,12 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     if device != "meta" and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return None
+
+
+def padded_gradients(grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Some layers' gradients, with None for each of their tensors that has none."""
+    padding, starts = (None,) * (TENSORS - DIFFERENTIATED), range(0, len(grads), DIFFERENTIATED)
+    return [grad for i in starts for grad in (*grads[i : i + DIFFERENTIATED], *padding)]
 
 
 def groups(values: Sequence[Any], *sizes: int) -> list[Sequence[Any]]:

@@ -11,9 +11,10 @@ from fp8fn._layers.route import LOCAL, GradCasts, Route
 from fp8fn._recipe import MATMULS, Blocks, Recipe, resolve
 from fp8fn.kernels import ops
 from fp8fn.kernels.blocks import TENSOR
+from fp8fn.kernels.cast.specs import Operand, OperandSpec
 from fp8fn.kernels.formats import Cast
 from fp8fn.kernels.gemm import matmul
-from fp8fn.kernels.gemm.matmul import Matmul, Operand
+from fp8fn.kernels.gemm.matmul import Matmul
 from fp8fn.kernels.targets import TRITON_GEMM, Target, target_of, tiles_hold
 
 
@@ -26,6 +27,11 @@ class Plan:
     forward: Matmul
     grad_input: Matmul
     grad_weight: Matmul
+
+    @functools.cached_property
+    def operands(self) -> list[OperandSpec | None]:
+        products = (self.forward, self.grad_input, self.grad_weight)
+        return [spec for product in products for spec in (product.a, product.b)]
 
     def output(self, x: Operand, weight: Operand, dtype: torch.dtype) -> Tensor:
         """The forward matmul."""
@@ -61,9 +67,14 @@ class Plan:
             grad_input = self.grad_input(straight, weight_t(), dtypes[0])
         if observe:
             if amax is None:  # no matmul needed `grad`
-                amax = torch.cat([grad.flatten(), grad.new_zeros(1)]).abs().amax().float()
+                amax = largest(grad)
             observed = ops.observe(amax, self.recipe.grad_dtype)
         return grad_input, grad_weight() if grad_weight else None, observed
+
+
+def largest(x: Tensor) -> Tensor:
+    """The amax of a tensor that may be empty."""
+    return torch.cat([x.flatten(), x.new_zeros(1)]).abs().amax().float()
 
 
 @functools.cache
@@ -73,21 +84,21 @@ def make_plan(recipe: Recipe, target: Target, *, delayed_grad: bool = False) -> 
     weight = (recipe.weight_dtype, recipe.power_of_two)
     grad = (recipe.grad_dtype, recipe.power_of_two or delayed_grad)
 
-    def choose(pair: Blocks | None, *sides: tuple[torch.dtype, bool], keep: bool = False) -> Matmul:
+    def choose(pair: Blocks | None, *sides: tuple[torch.dtype, bool], **options: bool) -> Matmul:
         if pair is None:
             return Matmul()
         a, b = (
             Cast(dtype, block or TENSOR, power_of_two)
             for (dtype, power_of_two), block in zip(sides, pair, strict=True)
         )
-        return matmul.choose(target, a, b, store_b=keep)
+        return matmul.choose(target, a, b, **options)
 
     return Plan(
         recipe,
         target,
         choose(recipe.forward, x, weight),
-        choose(recipe.grad_input, grad, weight),
-        choose(recipe.grad_weight, grad, x, keep=True),
+        choose(recipe.grad_input, grad, weight, fast_accum=False),
+        choose(recipe.grad_weight, grad, x, fast_accum=False, store_b=True),
     )
 
 
@@ -112,7 +123,7 @@ def _describe(chosen: Matmul, target: Target) -> str:
     if chosen.a is None or chosen.b is None:
         return "high precision"
     if chosen.gemm is None:
-        return "FP8 values multiplied in fp32"
+        return f"FP8 values multiplied in {'bf16' if chosen.in_bf16 else 'fp32'}"
     fused = [target.triton and tiles_hold(need.cast.block) for need in (chosen.a, chosen.b)]
     casts = "Triton" if all(fused) else "Triton and torch" if any(fused) else "torch"
     if chosen.gemm == TRITON_GEMM:

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fp8fn.kernels import blocks
-from fp8fn.kernels.cast.fused import Casts, WholeAmax, prepare_part
-from fp8fn.kernels.gemm.matmul import Matmul, Need, Operand, prepare
+from fp8fn.kernels.cast.prepare import WholeAmax, prepare, prepare_part
+from fp8fn.kernels.cast.specs import Casts, Operand, OperandSpec
+from fp8fn.kernels.gemm.matmul import Matmul
 
 GradCasts = tuple[Operand, Operand, Tensor | None]  # G, its transpose, and its amax
-Needs = tuple[Need | None, Need | None]  # of W for forward, and of its transpose for backward
+Needs = tuple[OperandSpec | None, OperandSpec | None]  # of W, and of its transpose for backward
 Made = tuple[Operand, Tensor | None]  # W, and the amax for its transpose if that is known
 
 
@@ -31,38 +31,47 @@ class Route:
     A method that returns a function may have started a transfer, which that function waits for.
     """
 
+    def features(self, weight: Tensor) -> int:
+        """The number of rows of W, given what the layer holds of it."""
+        return weight.shape[0]
+
     def input(
-        self, x: Tensor, straight: Need | None, transposed: Need | None, bins: Tensor | None
+        self,
+        x: Tensor,
+        straight: OperandSpec | None,
+        transposed: OperandSpec | None,
+        bins: Tensor | None,
     ) -> Casts:
         """What `prepare` gives for X."""
         return prepare_part(
             x, straight, transposed, bins, self.whole_amax("x", straight, transposed)
         )
 
-    def whole_amax(self, name: str, *needs: Need | None) -> WholeAmax:
+    def whole_amax(self, name: str, *needs: OperandSpec | None) -> WholeAmax:
         """How to find the amax for "x" or "grad", if that of a larger tensor must be used."""
         return None
 
-    def input_t(self, kept: Operand, need: Need | None, grad: Tensor) -> Operand:
+    def input_t(self, kept: Operand, need: OperandSpec | None, grad: Tensor) -> Operand:
         """The transpose of X in backward, from what forward kept."""
         return kept
 
     def weight(self, weight: Tensor, needs: Needs, bins: Tensor | None, ready: Ready) -> Made:
         """W for forward."""
-        need, later = needs
-        operand, _, amax = prepare(weight, need, None, bins)
-        reusable = later is not None and later.cast.block == blocks.TENSOR
-        return operand or Operand(weight), amax if reusable else None
+        operand, _, amax = prepare(weight, needs[0], None, bins, later=needs[1])
+        return operand or Operand(weight), amax
 
     def keep(self, weight: Tensor, ready: Ready) -> Operand:
         """What backward gets of W. It is alive anyway, so it is cast again, not kept twice."""
         return Operand(weight)
 
     def weight_t(
-        self, kept: Operand, need: Need | None, bins: Tensor | None, amax: Any, grad: Tensor
+        self, kept: Operand, need: OperandSpec | None, bins: Tensor | None, amax: Any, grad: Tensor
     ) -> Callable[[], Operand]:
         """The transpose of W in backward."""
-        return lambda: prepare(kept.data, None, need, bins, amax)[1] or Operand(kept.data.mT)
+        weight = kept.data
+        return lambda: (
+            prepare(weight, None, need, bins, amax, earlier=grad)[1] or Operand(weight.mT)
+        )
 
     def grad(
         self, grad: Tensor, straight: Matmul | None, transposed: Matmul | None, bins: Tensor | None

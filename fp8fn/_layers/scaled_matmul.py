@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8fn._autodiff.functions import Final, PerExample
+from fp8fn._autodiff.functions import Final, PerExample, new_anchor
 from fp8fn._checks import check_same_device
 from fp8fn._internals import in_graph, is_tracked
 from fp8fn._layers.plan import Plan, make_plan
@@ -17,8 +17,8 @@ from fp8fn._state import ScaleState, bins_of
 from fp8fn.kernels import blocks
 from fp8fn.kernels.blocks import TENSOR, Block
 from fp8fn.kernels.cast.recast import transpose
+from fp8fn.kernels.cast.specs import Operand
 from fp8fn.kernels.formats import SOURCE_DTYPES, Cast
-from fp8fn.kernels.gemm.matmul import Operand
 from fp8fn.kernels.targets import target_of
 
 _E5M2_FOR = {
@@ -124,7 +124,7 @@ class _ScaledMatmul(PerExample):
     def forward(static: Any, x: Tensor, weight: Tensor, bins: Any, *operands: Tensor) -> Any:
         plan, out_dtype, _, _ = static
         y = plan.output(Operand(*operands[:2]), Operand(*operands[2:]), out_dtype)
-        return y, y.new_zeros(())
+        return y, new_anchor(y)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:

@@ -1,13 +1,14 @@
 """Weights that reach a layer in FP8: stored that way, or cast once for many microbatches."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from fp8fn._autodiff.functions import after, without_gradient
+from fp8fn._autodiff.functions import without_gradient
 from fp8fn._internals import in_graph
 from fp8fn._layers.parts import Bins, Layer
 from fp8fn._layers.plan import Plan, make_plan
@@ -15,11 +16,15 @@ from fp8fn._layers.route import LOCAL, Made, Needs, Ready, Route
 from fp8fn._quantized import Quantized, extents
 from fp8fn._recipe import from_constants
 from fp8fn.kernels import blocks
+from fp8fn.kernels.cast.fusible import is_traced
+from fp8fn.kernels.cast.prepare import prepare
 from fp8fn.kernels.cast.recast import recast
+from fp8fn.kernels.cast.specs import Operand, OperandSpec
 from fp8fn.kernels.formats import Cast
 from fp8fn.kernels.gemm import matmul
-from fp8fn.kernels.gemm.matmul import Matmul, Need, Operand, prepare
-from fp8fn.kernels.targets import target_of
+from fp8fn.kernels.gemm.matmul import Matmul
+from fp8fn.kernels.ops import after
+from fp8fn.kernels.targets import Target, target_of
 
 # A layer as tensors and plain constants: its weight or the carrier of a `Quantized` one, its bins,
 # what is `Ready`, its recipe, and for a `Quantized` weight what `format_of` gives.
@@ -28,7 +33,13 @@ Described = tuple[Tensor, Bins, Sequence[Tensor | None], tuple[Any, ...], Sequen
 
 def plan_for(recipe: tuple[Any, ...], x: Tensor) -> Plan:
     """The plan on the device of `x`, for a recipe that is given as constants."""
-    return make_plan(from_constants(recipe), target_of(x.device))
+    # While the compiler traces, the constants may be symbols, which have no hash.
+    return (_plan.__wrapped__ if is_traced(x) else _plan)(recipe, target_of(x.device))
+
+
+@functools.cache
+def _plan(recipe: tuple[Any, ...], target: Target) -> Plan:
+    return make_plan(from_constants(recipe), target)
 
 
 def format_of(weight: Quantized) -> tuple[int, ...]:
@@ -56,20 +67,22 @@ def local_layer(described: Described) -> Layer:
     return Layer(_adapted(plan, stored), _Stored(stored), weight, bins, ready)
 
 
+@functools.cache
 def _adapted(plan: Plan, stored: Cast) -> Plan:
     """`plan`, with the weight read as it is stored wherever a kernel as good can do that."""
 
-    def adapt(chosen: Matmul, cast: Cast) -> Matmul:
+    def adapt(chosen: Matmul, cast: Cast, fast_accum: bool) -> Matmul:
         if chosen.a is None:
             return chosen
-        direct = matmul.choose(plan.target, chosen.a.cast, cast)
-        return chosen if chosen.gemm and not direct.gemm else direct
+        direct = matmul.choose(plan.target, chosen.a.cast, cast, fast_accum=fast_accum)
+        slower = (chosen.gemm and not direct.gemm) or (chosen.in_bf16 and not direct.in_bf16)
+        return chosen if slower else direct
 
     square = stored.block == stored.transposed.block
     return dataclasses.replace(
         plan,
-        forward=adapt(plan.forward, stored),
-        grad_input=adapt(plan.grad_input, stored) if square else plan.grad_input,
+        forward=adapt(plan.forward, stored, True),
+        grad_input=adapt(plan.grad_input, stored, False) if square else plan.grad_input,
     )
 
 
@@ -90,7 +103,7 @@ class _Stored(Route):
         return Operand(ready.data, ready.scale)
 
     def weight_t(
-        self, kept: Operand, need: Need | None, bins: Tensor | None, amax: Any, grad: Tensor
+        self, kept: Operand, need: OperandSpec | None, bins: Tensor | None, amax: Any, grad: Tensor
     ) -> Callable[[], Operand]:
         data, scale = kept
         assert scale is not None
@@ -113,7 +126,7 @@ class _Precast(Route):
         return Operand(ready.data_t, ready.scale_t)
 
     def weight_t(
-        self, kept: Operand, need: Need | None, bins: Tensor | None, amax: Any, grad: Tensor
+        self, kept: Operand, need: OperandSpec | None, bins: Tensor | None, amax: Any, grad: Tensor
     ) -> Callable[[], Operand]:
         return lambda: kept
 

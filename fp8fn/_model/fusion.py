@@ -13,6 +13,7 @@ from fp8fn._internals import has_hooks
 from fp8fn._layers.parts import autocast_dtype
 from fp8fn._layers.rms_norm import rms_norm
 from fp8fn._model.selection import Selection
+from fp8fn._model.shared_inputs import link_siblings
 from fp8fn._model.skeleton import mix_in
 from fp8fn._recipe import quantizes
 from fp8fn.kernels.formats import SOURCE_DTYPES
@@ -24,11 +25,13 @@ def fuse(module: nn.Module, skeleton: nn.Module, selection: Selection) -> list[s
     """Change the modules of `skeleton` that are recognised in `module`, and return their names."""
     in_fp8 = {id(module.get_submodule(n)): r for n, r in selection.recipes.items() if quantizes(r)}
     apart = {id(module.get_submodule(name)) for name in selection.recomputed}
+    at_once = {key: recipe for key, recipe in in_fp8.items() if key not in apart}
     fused = []
     for name, owner in module.named_modules() if in_fp8 else ():
         copy = skeleton.get_submodule(name)
         if "forward" in vars(copy):
             continue
+        link_siblings(owner, copy, at_once)
         if (rounds_twice := _rms_norm_kind(owner)) is not None:
             vars(copy)["fp8_rounds_twice"] = rounds_twice
             mix_in(copy, _RmsNorm)

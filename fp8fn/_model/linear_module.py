@@ -50,11 +50,16 @@ def stored_slots(name: str, weight: Quantized, transposed: bool) -> dict[str, Te
 
 class Fp8Linear:
     fp8_watcher = None
+    # In a group of layers that share an input: this one's name there, and for the first the others.
+    fp8_sibling = ""
+    fp8_followers: tuple[Any, ...] = ()
 
     def forward(self: Any, input: Tensor) -> Tensor:
         layer = self.described()
         check_layer("linear", input, layer[0], self.bias, self.fp8_recipe)
-        y = run_layer(input, layer, self.bias, self.fp8_recipe, self.fp8_scope)
+        followers = [(other.fp8_sibling, other.described()) for other in self.fp8_followers]
+        shared = (self.fp8_scope, self.fp8_sibling, followers)
+        y = run_layer(input, layer, self.bias, self.fp8_recipe, *shared)
         if self.fp8_watcher is None:
             return y
         return self.fp8_watcher(self.fp8_name, input, self.whole_weight(), y)

@@ -1,5 +1,6 @@
 """What the arguments of `transform` select: layers, their recipes, and modules to recompute."""
 
+import itertools
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -9,7 +10,7 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from fp8fn._checks import nearest, some
-from fp8fn._model.skeleton import is_linear, obstacle
+from fp8fn._model.skeleton import is_linear, join_name, obstacle
 from fp8fn._recipe import Recipe, resolve
 
 Globs = str | Iterable[str]
@@ -57,7 +58,11 @@ def select(
         )
     linears = {name: m for name, m in module.named_modules() if is_linear(m)}
     recipes, left_out = _recipes(module, recipe, linears), _left_out(module, skip, linears)
-    return recipes, {name: left_out.get(name) for name in linears}, _recomputed(module, remat)
+    return (
+        recipes,
+        {name: left_out.get(name) for name in linears},
+        outermost(module, "remat", remat),
+    )
 
 
 def _recipes(
@@ -124,7 +129,23 @@ def _matching(
     return found
 
 
-def _recomputed(module: nn.Module, globs: Globs) -> list[str]:
+def to_compile(module: nn.Module, globs: Globs, recomputed: list[str]) -> list[str]:
+    """The names of the modules that are compiled one by one."""
+    if not isinstance(globs, Iterable):
+        raise TypeError(
+            f"transform: compile takes globs on module names, such as ['model.layers.*'], not {globs!r}."
+        )
+    names = outermost(module, "compile", globs)
+    for outer, name in itertools.product(recomputed, names):
+        if name != outer and name.startswith(join_name(outer, "")):
+            raise ValueError(
+                f"transform: {name!r} cannot be compiled apart from {outer!r}, which is "
+                "recomputed. Make compile match that module, or one around it."
+            )
+    return names
+
+
+def outermost(module: nn.Module, argument: str, globs: Globs) -> list[str]:
     """The names of the outermost modules that a glob matches. A list stands for its items."""
     everything = dict(module.named_modules(remove_duplicate=False))
     matched: set[int] = set()
@@ -134,7 +155,7 @@ def _recomputed(module: nn.Module, globs: Globs) -> list[str]:
             m for name, m in everything.items() if fnmatchcase(name, glob) and (name or not glob)
         ]
         if not matches:
-            raise _no_match("remat", glob, "module", everything)
+            raise _no_match(argument, glob, "module", everything)
         matched |= {id(child) for owner in matches for child in owner.modules()}
     names, covered = [], set()
     for name, owner in module.named_modules():

@@ -14,7 +14,9 @@ def _note(recipe: Recipe, usual: Recipe) -> str:
     return "FP8" if recipe == usual else f"FP8: {recipe!r}"
 
 
-def summarize(module: nn.Module, selection: Selection, fused: list[str]) -> str:
+def summarize(
+    module: nn.Module, selection: Selection, fused: list[str], compiled: list[str]
+) -> str:
     """A line for each linear layer and each other module with a weight matrix."""
     recipes, usual = selection.recipes, selection.usual_recipe
     notes = {}
@@ -33,7 +35,8 @@ def summarize(module: nn.Module, selection: Selection, fused: list[str]) -> str:
         f"{count} of {len(recipes) + len(selection.left_out)} linear layers in FP8",
         *(f"  {name:{width}}  {note}" for name, note in rows),
     ]
-    for what, names in (("fused", fused), ("recomputed in backward", selection.recomputed)):
+    kinds = {"fused": fused, "recomputed in backward": selection.recomputed, "compiled": compiled}
+    for what, names in kinds.items():
         if names:
             folded = (name for name, _ in _fold(dict.fromkeys(names, "")))
             lines.append(f"  {what}: {', '.join(folded)}")

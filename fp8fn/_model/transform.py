@@ -8,16 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8fn._autodiff.remat import slots
+from fp8fn._autodiff.remat import has_cache, slots
 from fp8fn._checks import some
+from fp8fn._internals import torch_pytree
 from fp8fn._layers.cross_entropy import IGNORED
 from fp8fn._layers.linear import linear_bins
 from fp8fn._model import fusion, linear_module, precast
 from fp8fn._model.arguments import Params, check_filled, check_names, check_params
 from fp8fn._model.audit import Audit
+from fp8fn._model.compiled import compile_blocks, uncompiled
 from fp8fn._model.head import Target, prepare_head, take_loss
 from fp8fn._model.linear_module import stored_slots
-from fp8fn._model.selection import Globs, Reasons, Recipes, Selection, select
+from fp8fn._model.selection import Globs, Reasons, Recipes, Selection, select, to_compile
 from fp8fn._model.skeleton import disable_cache, join_name, real_buffers, recompute, weightless_copy
 from fp8fn._model.summary import summarize
 from fp8fn._quantized import Quantized, dequantize, quantize
@@ -36,6 +38,7 @@ def transform(
     remat: Globs = (),
     training: bool | None = None,
     fuse: bool = True,
+    compile: Globs = (),
 ) -> "Transformed":
     """`module` as `init` and `apply`, with its linear layers under `recipe`. It is not changed.
 
@@ -48,7 +51,11 @@ def transform(
     matches the fewest layers wins, and then the last. "*" sets the default in place of "rowwise".
 
     With `fuse`, a module that is exactly a SwiGLU MLP becomes `gated_mlp`, and one that is exactly
-    RMSNorm is fused with the casts of its result. Both keep less for backward.
+    RMSNorm is fused with the casts of its result. Both keep less for backward. On a GPU, layers
+    that share an input share launches and GEMMs too.
+
+    The outermost modules that the globs in `compile` match go through `torch.compile` one by one,
+    and those that are alike share a graph. Differentiate with `value_and_grad` or `.backward()`.
 
     >>> module = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 2))
     >>> model = transform(module, "delayed", skip=["2"])
@@ -60,7 +67,7 @@ def transform(
     >>> model.apply(params, state, torch.ones(5, 8)).shape
     torch.Size([5, 2])
     """
-    return Transformed(module, *select(module, recipe, skip, remat), training, fuse)
+    return Transformed(module, *select(module, recipe, skip, remat), training, fuse, compile)
 
 
 class Transformed:
@@ -82,7 +89,9 @@ class Transformed:
         recomputed: list[str],
         training: bool | None,
         fuse: bool = True,
+        compile: Globs = (),
     ) -> None:
+        self._compiled = to_compile(module, compile, recomputed)
         selection = Selection.of(recipe, reasons, recomputed)
         self.recipe: Recipe = selection.usual_recipe
         self.recipes = selection.recipes
@@ -108,7 +117,7 @@ class Transformed:
         for name, recipe in self.recipes.items():
             linear_module.convert(self._skeleton.get_submodule(name), name, recipe)
         fused = fusion.fuse(module, self._skeleton, selection) if fuse else []
-        self._summary = summarize(module, selection, fused)
+        self._summary = summarize(module, selection, fused, self._compiled)
         self._arrange(module, recomputed)
         self._head = prepare_head(module, self._skeleton)
 
@@ -116,7 +125,8 @@ class Transformed:
         """The last changes to the skeleton, which wrap those so far."""
         for name in recomputed:
             recompute(self._skeleton.get_submodule(name))
-        if recomputed:
+        compile_blocks(map(self._layer, self._compiled))
+        if recomputed or self._compiled:
             disable_cache(self._skeleton)
 
     def __repr__(self) -> str:
@@ -186,7 +196,25 @@ class Transformed:
         """
         if torch.compiler.is_compiling() or (stored := _has_quantized(params)) in self._audited:
             return self.apply_with_buffers(params, state, self.buffers, *args, **kwargs)[0]
-        # The first eager call is watched for things that would otherwise go unnoticed.
+        if not self._compiled or has_cache(args, kwargs):
+            return self._apply_audited(params, state, args, kwargs, stored)
+        # The audit cannot see into compiled blocks, so it gets a run of its own.
+        device = check_params(params, self._shapes)
+        copies = torch_pytree.tree_map_only(
+            Tensor, Tensor.clone, (args, kwargs | {"fp8_weights": None})
+        )
+        with (
+            torch.no_grad(),
+            uncompiled(),
+            torch.random.fork_rng([device] * (device.type == "cuda")),
+        ):
+            self._apply_audited(params, state, copies[0], copies[1], stored)
+        return self.apply(params, state, *args, **kwargs)
+
+    def _apply_audited(
+        self, params: Params, state: Any, args: Any, kwargs: Any, stored: bool
+    ) -> Any:
+        """The first eager call, which is watched for things that would otherwise go unnoticed."""
         check_params(params, self._shapes)
         weights = {name: weight for name, (_, weight) in self._castable(params).items()}
         self._audit = audit = Audit(weights, params.values())
@@ -202,14 +230,14 @@ class Transformed:
                 "without calling the layers, which is not in FP8"
                 + (", and gives NaN for a Quantized weight" if stored else "")
                 + ". List them in skip.",
-                stacklevel=2,
+                stacklevel=3,
             )
         modules = self._skeleton.modules()
         if any(m.training and getattr(m, "track_running_stats", False) for m in modules):
             warnings.warn(
                 "apply: the running statistics of normalization layers are not updated. To train "
                 "them, use apply_with_buffers.",
-                stacklevel=2,
+                stacklevel=3,
             )
         return result
 

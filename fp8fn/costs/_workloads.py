@@ -14,7 +14,7 @@ from fp8fn._model.transform import transform
 from fp8fn._recipe import Recipe
 from fp8fn._state import init_scale_state, update_state
 from fp8fn.kernels import blocks, ops
-from fp8fn.kernels.gemm.matmul import prepare
+from fp8fn.kernels.cast.prepare import prepare
 from fp8fn.kernels.targets import target_of
 
 # For an H100: a cast's share of the bandwidth of a copy, and speed-ups over compiled bf16.

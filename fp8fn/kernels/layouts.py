@@ -34,11 +34,12 @@ def choose(cast: Cast, gemm_block: Block | None) -> int:
     """The layout for a cast that a vendor's GEMM reads in `gemm_block`, or that none reads."""
     if gemm_block == blocks.ROW:
         return ROWS if cast.block == blocks.TENSOR else GRID
+    is_coarse = cast.block in (blocks.TENSOR, blocks.ROW)
+    if gemm_block == (1, 32) and (is_coarse or blocks.refines(cast.block, (128, 128))):
+        return SWIZZLED
     if -1 in cast.block:
         return GRID
-    if gemm_block == cast.block or (
-        gemm_block == (1, 32) and blocks.refines(cast.block, (128, 128))
-    ):
+    if gemm_block == cast.block:
         return OF_GEMM[gemm_block]
     return EXPONENTS if cast.power_of_two else GRID
 
@@ -88,12 +89,33 @@ def to_grid(scale: Tensor, shape: Sequence[int], block: Block) -> Tensor:
         layout = of(scale, block)
         if layout == SWIZZLED:
             scale = _unswizzled(scale, shape).reshape(_flat_grid(shape, SWIZZLED))
-            scale = scale[:: block[0], :: block[1] // 32]
+            scale = scale[:: max(block[0], 1), :: max(block[1] // 32, 1)]
         else:
             scale = scale.view(_flat_grid(shape, layout))
             scale = scale.mT if layout == RUNS else scale
         scale = scale[:rows, :cols]
     return powers(scale) if scale.dtype == torch.uint8 else scale
+
+
+def join(
+    scales: Sequence[Tensor], shapes: Sequence[Sequence[int]], block: Block, dim: int
+) -> Tensor:
+    """The scales of operands that are concatenated along `dim`, from their own in one layout.
+
+    Along `dim`, each operand must have whole blocks, and in a flat layout whole multiples of 128.
+    """
+    layout, tiles = of(scales[0], block), [[(n + 127) // 128 for n in shape] for shape in shapes]
+    if layout not in FLAT:
+        return torch.cat(list(scales), dim)
+    if layout == SWIZZLED:
+        return torch.cat(
+            [x.view(*n, 512) for x, n in zip(scales, tiles, strict=True)], dim
+        ).flatten()
+    parts = [x.view(_flat_grid(shape, layout)) for x, shape in zip(scales, shapes, strict=True)]
+    if layout == RUNS:
+        return torch.cat(parts, 1 - dim).flatten()
+    whole = torch.cat([x[:, :depth] for x, (_, depth) in zip(parts, tiles, strict=True)], dim)
+    return blocks.pad_to(whole, (len(whole), blocks.round_up(whole.shape[1], 4))).flatten()
 
 
 def exponents(scale: Tensor) -> Tensor:

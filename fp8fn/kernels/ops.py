@@ -5,35 +5,39 @@ needs, and cannot fuse away the FP8 copy of a tensor that is kept for backward.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from fp8fn.kernels import blocks, layouts, scales
-from fp8fn.kernels.cast import emulation, reference
-from fp8fn.kernels.cast.requests import COLUMN_MAJOR, VALUES, Order, unflatten
-from fp8fn.kernels.cast.requests import ROW_MAJOR as ROW_MAJOR
-from fp8fn.kernels.formats import Cast, wide
-from fp8fn.kernels.gemm import vendor
-from fp8fn.kernels.targets import STANDARD, TRITON_GEMM, target_of, tiles_hold
+from fp8fn.kernels.cast import emulation, reference, specs
+from fp8fn.kernels.formats import FORMATS, wide
+from fp8fn.kernels.gemm import bf16, vendor
+from fp8fn.kernels.targets import BF16_GEMM, STANDARD, TRITON_GEMM, target_of, tiles_hold
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+# Not `custom_op`, whose Python wrappers take longer than a launch.
+_LIBRARY = torch.library.Library("fp8fn", "FRAGMENT")
+_FORMATS = list(FORMATS)  # an operator takes no list of dtypes
 
 
 def operator(fake: Callable[..., object]) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Register a function as an operator, with `fake` for the shapes of its results.
 
-    Meta tensors go through the function itself, so that they meet every check on its route.
+    It must change no argument and return none. Meta tensors go through the function itself, so that
+    they meet every check on its route.
     """
 
     def register(function: Callable[P, R]) -> Callable[P, R]:
-        registered = torch.library.custom_op(
-            f"fp8fn::{function.__name__}", function, mutates_args=()
-        )
-        registered.register_fake(fake)
+        name, schema = function.__name__, torch.library.infer_schema(function, mutates_args=())
+        _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"fp8fn::{name}", fake, lib=_LIBRARY)
+        registered = getattr(torch.ops.fp8fn, name).default
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -46,50 +50,43 @@ def operator(fake: Callable[..., object]) -> Callable[[Callable[P, R]], Callable
     return register
 
 
-def _fake_cast(
-    x: Tensor, dtype: torch.dtype, power_of_two: bool, extents: list[int], forms: list[int],
-    bins: Tensor | None, amax: Tensor | None, triton: bool, arranged: list[int] | None = None,
-) -> list[Tensor]:  # fmt: skip
-    return Order(dtype, power_of_two, unflatten(extents, forms, arranged)).empty(x)
+@torch.library.custom_op("fp8fn::after", mutates_args=())
+def after(x: Tensor, earlier: Tensor) -> Tensor:
+    """A copy of `x` that a compiled graph can make only once `earlier` exists."""
+    return x.clone()
 
 
-@operator(_fake_cast)
+after.register_fake(lambda x, earlier: torch.empty_like(x))
+after.register_vmap(lambda info, in_dims, x, earlier: (after(x, earlier), in_dims[0]))
+
+
+@operator(lambda x, others, _, __, spec, earlier: specs.parse(spec).empty([x, *others]))
 def cast(
     x: Tensor,
-    dtype: torch.dtype,
-    power_of_two: bool,
-    extents: list[int],
-    forms: list[int],
-    bins: Tensor | None,
-    amax: Tensor | None,
-    triton: bool,
-    arranged: list[int] | None = None,
+    others: list[Tensor],
+    bins: list[Tensor],
+    amaxes: list[Tensor],
+    spec: str,
+    earlier: Tensor | None,
 ) -> list[Tensor]:
-    """The whole tensor's amax, then data and scales for each of one or two distinct requests.
+    """What `CastSpec.empty` lists. `bins` and `amaxes` are empty, or have one for each matrix."""
+    how = specs.parse(spec)
+    if how.triton:
+        from fp8fn.kernels.triton import casts  # only a GPU needs Triton
 
-    The requests are as `flatten` gives them, and scales are fp32 grids by default. If they have the
-    same block, its `amax` may be given. The amax returned is empty unless one has a single scale.
-    """
-    requests = unflatten(extents, forms, arranged)
-    order = Order(dtype, power_of_two, requests, bins, amax)
-    if triton and x.numel() and order.suits_triton:
-        from fp8fn.kernels.triton import casts as triton_casts  # only a GPU needs Triton
-        from fp8fn.kernels.triton import sources as triton_sources
-
-        return triton_casts.cast(triton_sources.plain(x), [order])
-    whole, results = x.new_empty(0, dtype=torch.float32), []
-    for block in dict.fromkeys(request.block for request in requests):
-        asked = [request for request in requests if request.block == block]
-        stored = [request.form != VALUES for request in asked]
-        datas, scale, found = emulation.cast(
-            x, Cast(dtype, block, power_of_two), stored, bins, amax
-        )
-        whole = found.clone() if set(block) == {-1} else whole
-        for request, data in zip(asked, datas, strict=True):
-            if request.form == COLUMN_MAJOR:
+        return casts.cast(how, [x, *others], bins, amaxes)
+    state, given = (group[0] if group else None for group in (bins, amaxes))
+    results = []
+    for kind in dict.fromkeys(side.cast for side in how.sides[0]):
+        sides = [side for side in how.sides[0] if side.cast == kind]
+        datas, scale, found = emulation.cast(x, kind, [side.stored for side in sides], state, given)
+        for side, data in zip(sides, datas, strict=True):
+            if side.column_major:
                 data = data.mT.clone(memory_format=torch.contiguous_format).mT
-            results += [data, request.arrange(x, scale)]
-    return [whole, *results]
+            results += [data, side.arrange(scale, x.shape)]
+        if kind.block in how.measured:
+            results.insert(0, found.flatten().clone())
+    return results
 
 
 @operator(lambda x, block, triton: x.new_empty(blocks.grid(x.shape, block), dtype=torch.float32))
@@ -97,10 +94,10 @@ def amax(x: Tensor, block: list[int], triton: bool) -> Tensor:
     """The largest magnitude of each block."""
     extents = tuple(block)
     if triton and x.numel() and tiles_hold(extents):
-        from fp8fn.kernels.triton import casts as triton_casts
-        from fp8fn.kernels.triton import sources as triton_sources
+        from fp8fn.kernels.triton import casts
 
-        return triton_casts.find_amax(triton_sources.plain(x), [[extents]], [None])[0][extents]
+        (found,) = casts.cast(specs.cast_spec(None, None, True, measure=extents), [x], [], [])
+        return found.view(blocks.grid(x.shape, extents))
     return blocks.amax(blocks.tile(x, extents)).contiguous()
 
 
@@ -121,14 +118,26 @@ def decode(data: Tensor, scale: Tensor, block: list[int], dtype: torch.dtype) ->
     return values.to(dtype)
 
 
-@operator(lambda amax, dtype: amax.new_empty(scales.BINS))
 def observe(amax: Tensor, dtype: torch.dtype) -> Tensor:
     """The observation of a tensor with this amax."""
-    if target_of(amax.device).triton and dtype in STANDARD and amax.dtype == torch.float32:
-        from fp8fn.kernels.triton import casts as triton_casts
+    return observe_each([amax], [dtype])[0]
 
-        return triton_casts.observe(amax, dtype)
-    return scales.observe(amax, dtype)
+
+def observe_each(amaxes: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
+    """`observe` for several tensors, in one launch."""
+    formats = [_FORMATS.index(dtype) for dtype in dtypes]
+    return observations(amaxes[0], list(amaxes[1:]), formats) if amaxes else []
+
+
+@operator(lambda amax, _, formats: [amax.new_empty(scales.BINS) for _ in formats])
+def observations(amax: Tensor, others: list[Tensor], formats: list[int]) -> list[Tensor]:
+    amaxes, dtypes = [amax, *others], tuple(_FORMATS[index] for index in formats)
+    usual = all(x.dtype == torch.float32 for x in amaxes) and set(dtypes) <= set(STANDARD)
+    if usual and target_of(amax.device).triton:
+        from fp8fn.kernels.triton import casts
+
+        return casts.observe(amaxes, dtypes)
+    return [scales.observe(x, dtype) for x, dtype in zip(amaxes, dtypes, strict=True)]
 
 
 def _fake_matmul(
@@ -149,7 +158,7 @@ def matmul(
     out_dtype: torch.dtype,
     fast_accum: bool,
 ) -> Tensor:
-    """A [M, K] times the transpose of B [N, K], by the FP8 `gemm` or else in a wider type.
+    """A [M, K] times the transpose of B [N, K], by `gemm` or else in fp32.
 
     An operand without scales holds its values as they are. `extents` is A's block, then B's.
     """
@@ -164,6 +173,8 @@ def matmul(
             from fp8fn.kernels.triton import gemm as triton_gemm
 
             return triton_gemm.matmul(*operands, out_dtype)
+        if gemm == BF16_GEMM:
+            return bf16.matmul(*operands, out_dtype)
         return vendor.matmul(*operands, gemm, out_dtype, fast_accum)
     a = a if scale_a is None else emulation.decode_matrix(a, scale_a, block_a)
     b = b if scale_b is None else emulation.decode_matrix(b, scale_b, block_b)

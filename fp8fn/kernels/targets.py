@@ -23,6 +23,7 @@ GEMMS: dict[str, tuple[Block, Block]] = {
 }
 
 TRITON_GEMM = "triton"  # for any blocks whose runs along K are multiples of 32
+BF16_GEMM = "bf16"  # for GPUs without FP8, which multiply the same values in bf16
 TILE = 128  # the longest side of a Triton kernel's tile
 
 STANDARD = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -36,15 +37,19 @@ def tiles_hold(block: Block) -> bool:
 
 @dataclass(frozen=True)
 class Target:
-    """An architecture: the vendor's GEMMs, their (e4m3, e5m2) formats, and whether Triton runs."""
+    """An architecture: the vendor's GEMMs, their (e4m3, e5m2) formats, and whether Triton runs.
+
+    Without `row_gemm_has_any_dtype`, the GEMM with row scales is asked for bf16 alone.
+    """
 
     name: str
     gemms: tuple[str, ...] = ()
     formats: tuple[torch.dtype, torch.dtype] = STANDARD
     triton: bool = False
     sm: int = 0
+    row_gemm_has_any_dtype: bool = False
 
-    def gemm(self, a: Cast, b: Cast) -> str | None:
+    def gemm(self, a: Cast, b: Cast, *, fast_accum: bool = True) -> str | None:
         """The GEMM for A [M, K] times the transpose of B [N, K], or None if there is none.
 
         A GEMM with finer blocks serves too, since a scale can be repeated. The vendor's come first.
@@ -52,7 +57,10 @@ class Target:
         e4m3 = self.formats[0]
         if not {a.dtype, b.dtype} <= set(self.formats):
             return None
-        for name in self.gemms:
+        gemms = self.gemms
+        if "mx" in gemms and not fast_accum:  # torch's row-scaled kernel is slow there
+            gemms = tuple(sorted(gemms, key=lambda name: name == "row"))
+        for name in gemms:
             block_a, block_b = GEMMS[name]
             if (
                 e4m3 in (a.dtype, b.dtype)
@@ -83,11 +91,14 @@ CPU = Target("cpu")
 def nvidia(sm: int, *, cuda: tuple[int, int] = (13, 0), triton: bool = True) -> Target:
     """The target for compute capability `sm` (90 is an H100) under this CUDA version."""
     gemms: tuple[str, ...] = ("tensor", "row") if sm >= 89 else ()
-    if sm == 90 and cuda >= (12, 9):
+    new_cublas = sm == 90 and cuda >= (12, 9)
+    if new_cublas:
         gemms += ("1x128 by 128x128", "1x128")
     if sm >= 100:
         gemms += ("mx",)
-    return Target(f"sm{sm}", gemms, triton=triton and sm >= 89, sm=sm)
+    return Target(
+        f"sm{sm}", gemms, triton=triton and sm >= 89, sm=sm, row_gemm_has_any_dtype=new_cublas
+    )
 
 
 def amd(arch: str) -> Target:

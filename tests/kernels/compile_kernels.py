@@ -24,7 +24,8 @@ import fp8fn
 from fp8fn._layers.plan import make_plan
 from fp8fn.kernels import ops, targets
 from fp8fn.kernels.cast import fused, recast
-from fp8fn.kernels.gemm import matmul
+from fp8fn.kernels.cast.prepare import prepare
+from fp8fn.kernels.cast.specs import Operand
 from fp8fn.kernels.triton import launch
 
 SHARED_KIB = {89: 99, 90: 227, 100: 227, 120: 99}  # the most that one program may have
@@ -61,21 +62,21 @@ def uses(recipe, target):
     bins = x.new_empty(256, dtype=torch.float32) if recipe.delayed else None
     normed = fused.Normed(x, x[0], x.new_empty((4096, 1), dtype=torch.float32), True)
     keep = fused.kept_for_backward(target)
-    gated = fused.Gated(*[matmul.prepare(x, keep, None)[0]] * 2, keep)
+    gated = fused.Gated(*[prepare(x, keep, None)[0]] * 2, keep)
 
     def multiply(product):
-        a, b = (matmul.prepare(x, need, None)[0] for need in (product.a, product.b))
+        a, b = (prepare(x, need, None)[0] for need in (product.a, product.b))
         return lambda: product(a, b, x.dtype)
 
     yield "forward", multiply(forward)
-    yield "input", lambda: matmul.prepare(x, forward.a, to_weight.b, bins)
-    yield "grad", lambda: matmul.prepare(x, to_input.a, to_weight.a, bins)
-    yield "weight", lambda: matmul.prepare(x, forward.b, None, bins)
-    yield "fp32 weight", lambda: matmul.prepare(x.float(), forward.b, None, bins)
-    yield "weight t", lambda: matmul.prepare(x, None, to_input.b, bins)
+    yield "input", lambda: prepare(x, forward.a, to_weight.b, bins)
+    yield "grad", lambda: prepare(x, to_input.a, to_weight.a, bins)
+    yield "weight", lambda: prepare(x, forward.b, None, bins)
+    yield "fp32 weight", lambda: prepare(x.float(), forward.b, None, bins)
+    yield "weight t", lambda: prepare(x, None, to_input.b, bins)
     if forward.b.cast.block != forward.b.cast.block[::-1]:
         stored = fp8fn.quantize(x, block=forward.b.cast.block)
-        frozen = matmul.Operand(stored.data, stored.scale)
+        frozen = Operand(stored.data, stored.scale)
         yield "stored weight t", lambda: recast.transpose(frozen, forward.b, to_input.b)
     yield "norm", lambda: fused.prepare_rms_norm(normed, forward.a, None, bins)
     yield "swiglu", lambda: fused.prepare_swiglu(x, x, forward.a, bins, keep)
@@ -97,7 +98,7 @@ def launches(sm, everything):
     routes |= {f"own {name}": (name, dataclasses.replace(target, gemms=())) for name in RECIPES[4:]}
     for name, (recipe, target) in routes.items():
         for use, call in uses(fp8fn.Recipe.named(recipe), target):
-            with targets.assume(target), mock.patch.object(launch, "run") as run:
+            with targets.assume(target), mock.patch.object(launch, "run", return_value=None) as run:
                 call()
             for (one, *_), _ in run.call_args_list:
                 if everything or REPRESENTATIVE.get(one.name) == f"{name} {use}":
@@ -125,7 +126,7 @@ def faults(one, tile, sm):
 
     per_thread = tile.rows * tile.cols // (32 * tile.warps)
     is_gemm, is_cast = one.name == "gemm", one.name.endswith("cast")
-    outputs = sum(len(sink.sides) for sink in one.args[2]) if is_cast else 2 * is_gemm
+    outputs = sum(len(sink.sides) for sink in one.args[1][0].matrices) if is_cast else 2 * is_gemm
     wrong = {
         "spills": count("STL|LDL") > 0,
         "too much shared memory": compiled.metadata.shared > 1024 * SHARED_KIB[sm],

@@ -22,6 +22,7 @@ class Gemm:
         assert (a.stride(), b.stride()) == ((k, 1), (1, k))
         assert min(m, k, n) > 0
         assert k % 16 == n % 16 == a.storage_offset() % 16 == b.storage_offset() % 16 == 0
+        assert all(x.storage_offset() * x.itemsize % 16 == 0 for x in (scale_a, scale_b))
         assert torch.float8_e4m3fn in (a.dtype, b.dtype)
         assert dtype in (torch.float32, torch.bfloat16, torch.float16)
         assert kind_a == kind_b or (kind_a, kind_b) == (
@@ -32,7 +33,8 @@ class Gemm:
         swizzle = F.SwizzleType.SWIZZLE_32_4_4 if kind_a == Scaling.BlockWise1x32 else None
         assert options["swizzle_a"] == options["swizzle_b"] == swizzle
         if kind_a == Scaling.RowWise:
-            assert (b.dtype, dtype) == (torch.float8_e4m3fn, torch.bfloat16)
+            assert b.dtype == torch.float8_e4m3fn
+            assert dtype == torch.bfloat16 or self.sm == 90
             assert (scale_a.shape, scale_b.shape) == ((m, 1), (1, n))
         self.calls.append((kind_a.name, kind_b.name, fast))
 

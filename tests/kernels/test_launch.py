@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from fp8fn.kernels import targets
 from fp8fn.kernels.cast import fused
-from fp8fn.kernels.gemm import matmul
+from fp8fn.kernels.cast.prepare import prepare
 from tests.kernels.test_triton_casts import bins_at
 from tests.kernels.test_triton_fused import plan_for
 from tests.support import FP8_RECIPES, Watch, assert_same, linear_and_grads
@@ -19,7 +19,17 @@ from tests.support import FP8_RECIPES, Watch, assert_same, linear_and_grads
 launch = pytest.importorskip("fp8fn.kernels.triton.launch")
 
 READS = {"tensorwise": 2, "delayed": 1, "rowwise": 2, "blockwise": 1, "mxfp8": 1}
-NO_TRAFFIC = ("new_empty", "view", "transpose", "slice", "detach", "alias", "promote_types")
+NO_TRAFFIC = (
+    "new_empty",
+    "empty_strided",
+    "as_strided",
+    "view",
+    "transpose",
+    "slice",
+    "detach",
+    "alias",
+    "promote_types",
+)
 
 
 def meta(*shape, dtype=torch.bfloat16):
@@ -32,8 +42,8 @@ def traffic(call, size):
         call()
     for name, args in watch.calls:
         if name != "fp8fn::traced_launch" and name[6:].split(".")[0] not in NO_TRAFFIC:
-            assert name == "aten::new_zeros", name
-            assert torch.Size(args[1]).numel() < size / 100
+            assert name == "aten::zeros", name
+            assert torch.Size(args[0]).numel() < size / 100
     launches = watch.arguments("fp8fn::traced_launch")
     return [sum(t.nbytes for one in launches for t in one[i]) / size for i in (1, 2)]
 
@@ -47,7 +57,7 @@ def test_casts_read_as_seldom_as_they_can_and_write_only_fp8(recipe, sm):
     normed = fused.Normed(x, x[0], meta(1024, 1, dtype=torch.float32), True)
     gated = fused.prepare_swiglu(x, x, plan.forward.a, bins, keep)[2]
     expected = [
-        (lambda: matmul.prepare(x, *needs, bins), 2 * reads, 2),
+        (lambda: prepare(x, *needs, bins), 2 * reads, 2),
         (lambda: fused.prepare_rms_norm(normed, plan.forward.a, None, bins), 2 * reads, 1),
         (lambda: fused.prepare_swiglu(x, x, plan.forward.a, bins, keep), 4 * reads, 3),
         (lambda: fused.prepare_swiglu_t(gated, plan.grad_weight.b, bins, x), 2 * reads, 1),
@@ -78,7 +88,7 @@ def test_tuning_keeps_the_results_and_is_not_repeated_for_a_new_length(
     bins = bins_at(-3, device) if recipe == "delayed" else None
 
     def cast(x):
-        straight, transposed, amax = matmul.prepare(x, plan.forward.a, plan.grad_weight.b, bins)
+        straight, transposed, amax = prepare(x, plan.forward.a, plan.grad_weight.b, bins)
         return [t.float() for t in (*straight, *transposed, amax) if t is not None]
 
     def time(call, tile):

@@ -9,7 +9,9 @@ import torch
 import torch.nn.functional as F
 
 import fp8fn
-from fp8fn.kernels import ops, targets
+from fp8fn.kernels import targets
+from fp8fn.kernels.cast.specs import CastSpec, OperandSpec
+from fp8fn.kernels.formats import Cast
 from fp8fn.kernels.gemm import matmul
 from tests import oracle
 from tests.kernels.gemm_rules import Gemm
@@ -24,8 +26,8 @@ def expected_gemms(recipe, sm):
     kinds = {
         "tensorwise": [TENSOR] * 3,
         "delayed": [TENSOR] * 3,
-        "rowwise": [ROW] * 3,
-        "rowwise_with_gw_hp": [ROW] * 2,
+        "rowwise": [ROW, *[MX if sm >= 100 else ROW] * 2],
+        "rowwise_with_gw_hp": [ROW, MX if sm >= 100 else ROW],
         "blockwise": {89: [], 90: [BY_TILES, BY_RUNS, BY_TILES]}.get(sm, [MX] * 3),
         "mxfp8": [MX] * 3 if sm >= 100 else [],
     }[recipe]
@@ -72,7 +74,9 @@ def test_forward_and_backward_trace_within_the_gpu_rules(sm, recipe, on):
 def test_padding_and_scale_layouts_keep_the_values(sm, recipe, shape, on):
     on(sm)
     x, weight, g = operands(*shape)
-    tolerance = 2**-8 if recipe.startswith("rowwise") else 1e-6  # that GEMM returns bf16
+    tolerance = (
+        2**-8 if recipe.startswith("rowwise") and sm == 100 else 1e-6
+    )  # that GEMM returns bf16
     results = linear_and_grads(x, weight, g, recipe)
     assert max(map(error, results, oracle.linear(x, weight, g, recipe))) < tolerance
 
@@ -146,7 +150,9 @@ def test_gpu_without_the_recipe_warns_once_with_the_reason(target, recipe, reaso
     with targets.assume(dataclasses.replace(target, triton=False)):
         with pytest.warns(UserWarning, match=reason) as caught:
             results = [linear_and_grads(x, weight, g, recipe) for _ in range(2)]
-        assert "multiplied in fp32" in fp8fn.describe_kernels(recipe, "cpu")
+        assert f"multiplied in {'bf16' if target.sm else 'fp32'}" in fp8fn.describe_kernels(
+            recipe, "cpu"
+        )
     assert len(caught) == 1
     assert_same(results[0], expected)
 
@@ -171,11 +177,14 @@ def test_cpu_does_not_warn_and_a_gpu_names_its_kernels():
 
 
 @pytest.mark.parametrize("shape", [(5, 40), (1, 40), (40, 1), (0, 8)])
-@pytest.mark.parametrize("forms", [[ops.ROW_MAJOR, ops.COLUMN_MAJOR], [ops.VALUES, ops.ROW_MAJOR]])
-@pytest.mark.parametrize("extents", [[-1, -1, -1, -1], [1, -1, -1, 1], [1, 32, 32, 1]])
-def test_cast_operator_tells_the_compiler_the_truth(shape, forms, extents):
-    x = torch.randn(shape[::-1]).mT
-    args = (x, torch.float8_e4m3fn, True, extents, forms, None, None, False)
+@pytest.mark.parametrize("forms", [(True, True), (False, False)], ids=["vendor", "values"])
+@pytest.mark.parametrize("block", [(-1, -1), (1, -1), (1, 32)])
+def test_cast_operator_tells_the_compiler_the_truth(shape, forms, block):
+    x, cast = torch.randn(shape[::-1]).mT, Cast(torch.float8_e4m3fn, block, True)
+    spec = CastSpec(
+        OperandSpec(cast, *forms, False), OperandSpec(cast, True, forms[1], False), False
+    )
+    args = (x, [], [], [], spec.text, None)
     checks = ("test_schema", "test_faketensor")
     assert set(torch.library.opcheck(torch.ops.fp8fn.cast, args, test_utils=checks).values()) == {
         "SUCCESS"

@@ -8,13 +8,13 @@ import torch
 from fp8fn.kernels import layouts, ops, scales
 from fp8fn.kernels.blocks import COLUMN, ROW, TENSOR
 from fp8fn.kernels.cast import reference
-from fp8fn.kernels.cast.requests import Order, Request
+from fp8fn.kernels.cast.prepare import by_triton, prepare
+from fp8fn.kernels.cast.specs import OperandSpec
 from fp8fn.kernels.formats import Cast
 from fp8fn.kernels.layouts import EXPONENTS, GRID, ROWS, RUNS, SWIZZLED, TILES
 from tests.oracle import E4M3, E5M2
 
 triton_casts = pytest.importorskip("fp8fn.kernels.triton.casts")
-triton_sources = pytest.importorskip("fp8fn.kernels.triton.sources")
 pytestmark = [
     pytest.mark.usefixtures("interpreter"),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # NumPy's, about inf and NaN
@@ -41,6 +41,7 @@ BLOCKS = [
     (((1, 32), (32, 1)), (EXPONENTS, EXPONENTS)),
     (((4, 256), (64, 16)), (EXPONENTS, GRID)),
     ((TENSOR, TENSOR), (ROWS, ROWS)),
+    ((ROW, COLUMN), (SWIZZLED, SWIZZLED)),
 ]
 
 
@@ -50,27 +51,35 @@ def bits(x):
     return x.cpu().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
 
 
+def spec_in(cast, layout):
+    """The spec of an operand whose scales get `layout`."""
+    gemm_block = next((block for block, flat in layouts.OF_GEMM.items() if flat == layout), None)
+    spec = OperandSpec(cast, True, True, True, gemm_block, compact=layout != GRID)
+    assert spec.layout == layout
+    return spec
+
+
 def assert_matches_twin(x, dtype, power_of_two, wanted, bins=None, amax=None, layout=(0, 0)):
     """`wanted` has a block for row-major data and one for column-major data."""
-    requests = [Request(b, form, layout[form]) for form, b in enumerate(wanted) if b]
-    order = Order(dtype, power_of_two, requests, bins, amax)
-    assert order.suits_triton
-    found, *results = triton_casts.cast(triton_sources.plain(x), [order])
-    for request, data, scale in zip(requests, results[::2], results[1::2], strict=True):
-        how = Cast(dtype, request.block, power_of_two)
-        twin = reference.cast(x.cpu(), how, bins if bins is None else bins.cpu())
-        assert (data.mT if request.form else data).is_contiguous()
+    casts = [block and Cast(dtype, block, power_of_two) for block in wanted]
+    casts[1] = casts[1] and casts[1].transposed
+    specs = [c and spec_in(c, n) for c, n in zip(casts, layout, strict=True)]
+    assert by_triton(x, *specs)
+    *operands, found = prepare(x, *specs, bins, amax)
+    for operand, matrix, spec in zip(operands, (x.cpu(), x.cpu().mT), specs, strict=True):
+        if spec is None:
+            continue
+        (data, scale), how = operand, spec.cast
+        twin = reference.cast(matrix, how, bins if bins is None else bins.cpu())
+        assert data.is_contiguous()
         assert torch.equal(bits(data), bits(twin[0]))
-        if request.layout in layouts.FLAT:
-            flip = -1 if request.form else 1
+        if spec.layout in layouts.FLAT:
             values = scale if scale.dtype == torch.float32 else layouts.powers(scale)
             assert values.isfinite().all() or not x.isfinite().all()  # in the padding too
-            scale = layouts.to_grid(scale, x.shape[::flip], request.block[::flip])
-            scale = scale.mT if request.form else scale
-        scale = layouts.to_grid(scale, x.shape, request.block)
+        scale = layouts.to_grid(scale, matrix.shape, how.block)
         assert scale.shape == twin[1].shape
         assert torch.equal(bits(scale), bits(twin[1]))
-        if request.block == TENSOR:
+        if how.block == TENSOR:
             assert torch.equal(bits(found), bits(twin[2]))
 
 
@@ -135,7 +144,7 @@ def test_observation(dtype, device):
     for value in [0.0, 1e-42, 1.0, 448.0, 448.1, 3e38, math.inf, math.nan]:
         amax = torch.full((1, 1), value)
         assert torch.equal(
-            triton_casts.observe(amax.to(device), dtype).cpu(), scales.observe(amax, dtype)
+            triton_casts.observe([amax.to(device)], (dtype,))[0].cpu(), scales.observe(amax, dtype)
         )
 
 
@@ -148,17 +157,19 @@ def test_views_and_broadcasts(device):
 @pytest.mark.parametrize(("wanted", "layout"), BLOCKS)
 def test_blocks_in_each_layout(wanted, layout, candidate, device, monkeypatch):
     # Whatever the kernel leaves unwritten is NaN, or the byte for it.
-    empty = layouts.empty
-    monkeypatch.setattr(layouts, "empty", lambda *args: poisoned(empty(*args)))
-    for shape in [(1, 1), (150, 290)]:
+    empty = torch.empty_strided
+    monkeypatch.setattr(torch, "empty_strided", lambda *a, **k: poisoned(empty(*a, **k)))
+    for shape in [(1, 1), (128, 256), (150, 290)]:
         x = (torch.randn(shape) * torch.randn(shape).mul(4).exp()).to(device, torch.bfloat16)
         assert_matches_twin(x, E4M3, True, wanted, layout=layout)
     x[3, 5], x[149, 289], x[64:128, 128:] = math.inf, math.nan, 0
     assert_matches_twin(x, E4M3, True, wanted, layout=layout)
 
 
-def poisoned(scale):
-    return scale.fill_(255 if scale.dtype == torch.uint8 else math.nan)
+def poisoned(x):
+    if not x.is_meta:
+        x.untyped_storage().fill_(255)
+    return x
 
 
 @pytest.mark.parametrize("wanted", [((1, 128), (128, 1)), ((1, 256), (32, -1))])

@@ -14,7 +14,7 @@ from fp8fn._recipe import Recipe
 from fp8fn.kernels import targets
 from fp8fn.kernels.cast import fused
 from fp8fn.kernels.cast.recast import recast
-from fp8fn.kernels.gemm.matmul import Operand
+from fp8fn.kernels.cast.specs import Operand
 from tests import oracle
 from tests.kernels.gemm_rules import Gemm
 from tests.kernels.test_triton_casts import pytestmark as pytestmark
@@ -50,7 +50,7 @@ def test_rms_norm(recipe, sm, dtype, weight_dtype, rounds_twice, device):
     needs = plan.forward.a, plan.grad_weight.b
     with Watch() as watch:
         casts = fused.prepare_rms_norm(fused.Normed(x, weight, rstd, rounds_twice), *needs, None)
-    assert len(watch.arguments("fp8fn::computed_cast")) == 1
+    assert len(watch.arguments("fp8fn::cast")) == 1
     assert (
         cast_error(casts[0], needs[0], expected) == cast_error(casts[1], needs[1], expected.T) == 0
     )
@@ -67,7 +67,7 @@ def test_swiglu_forward_and_backward(recipe, sm, dtype, keeps_fp8, device):
         hidden, _, gated = fused.prepare_swiglu(gate, up, plan.forward.a, None, keep)
         hidden_t = fused.prepare_swiglu_t(gated, plan.grad_weight.b, None, grad)
         grads = fused.prepare_swiglu_grads(grad, gated, *needs, (None, None))
-    assert len(watch.arguments("fp8fn::computed_cast")) == 3
+    assert len(watch.arguments("fp8fn::cast")) == 3
     assert cast_error(hidden, plan.forward.a, F.silu(gate) * up) < 5e-3
 
     kept = [oracle.round_trip(x, oracle.E4M3, (1, 128), True) if keep else x for x in (gate, up)]
@@ -109,6 +109,7 @@ def test_each_candidate_matches_its_twin_on_values_that_are_not_finite(
 ):
     monkeypatch.setattr("fp8fn._layers.check_kernels._RAGGED", (5, 131, 7))
     monkeypatch.setattr("fp8fn._layers.check_kernels._ALIGNED", (16, 48, 16))
+    monkeypatch.setattr("fp8fn._layers.check_kernels._WHOLE", (128, 128, 128))
     if device.type == "cpu":
         monkeypatch.setattr(targets, "_detect", lambda device: targets.nvidia(sm))
         monkeypatch.setattr(F, "scaled_mm", Gemm(sm))

@@ -9,6 +9,7 @@ import torch
 
 import fp8fn
 from fp8fn.kernels import targets
+from fp8fn.kernels.cast.prepare import prepare
 from fp8fn.kernels.formats import Cast
 from fp8fn.kernels.gemm import matmul
 from tests import oracle
@@ -34,9 +35,7 @@ def multiply(without_the_vendor, device):
         chosen = matmul.choose(without_the_vendor, cast_a, cast_b)
         assert chosen.gemm == "triton"
         a, b = a.to(device), b.to(device)
-        return chosen(
-            matmul.prepare(a, chosen.a, None)[0], matmul.prepare(b, chosen.b, None)[0], dtype
-        )
+        return chosen(prepare(a, chosen.a, None)[0], prepare(b, chosen.b, None)[0], dtype)
 
     return product
 

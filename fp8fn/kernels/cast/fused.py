@@ -4,7 +4,6 @@ The functions that return values are the specification. Each `prepare_*` gives w
 for those values. Where Triton has the casts, its kernels compute the values and never write them.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,15 +11,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8fn.kernels import blocks, ops
-from fp8fn.kernels.cast import computed, fusible
-from fp8fn.kernels.cast.computed import Wanted
+from fp8fn.kernels.cast import fusible
+from fp8fn.kernels.cast.prepare import (
+    WholeAmax,
+    by_triton,
+    prepare,
+    prepare_by_triton,
+    prepare_part,
+)
+from fp8fn.kernels.cast.specs import Casts, Join, Operand, OperandSpec
 from fp8fn.kernels.formats import SOURCE_DTYPES, Cast
-from fp8fn.kernels.gemm.matmul import Casts as Casts
-from fp8fn.kernels.gemm.matmul import Need, Operand, prepare
 from fp8fn.kernels.targets import Target
-
-# For a matrix that is one rank's part of a tensor: the amax of the whole, from that part.
-WholeAmax = Callable[[Tensor], Tensor] | None
 
 _RUN = (1, 128)
 
@@ -36,8 +37,9 @@ class Normed(NamedTuple):
     rstd: Tensor
     rounds_twice: bool
 
-    def values(self) -> Tensor:
-        unit = self.x.float() * self.rstd
+    def values(self, earlier: Tensor | None = None) -> Tensor:
+        """The result, which a compiled graph makes only once `earlier` exists."""
+        unit = self.x.float() * (self.rstd if earlier is None else ops.after(self.rstd, earlier))
         if self.rounds_twice:
             return self.weight * unit.to(self.x.dtype)
         return (unit * self.weight).to(self.x.dtype)
@@ -45,18 +47,27 @@ class Normed(NamedTuple):
 
 def prepare_rms_norm(
     normed: Normed,
-    straight: Need | None,
-    transposed: Need | None,
+    straight: OperandSpec | None,
+    transposed: OperandSpec | None,
     bins: Tensor | None,
     amax: Tensor | None = None,
+    *,
     values: Tensor | None = None,
+    later: OperandSpec | None = None,
+    earlier: Tensor | None = None,
 ) -> Casts:
     """The casts of a normalized matrix. `values` may be given if they cost nothing to have."""
-    wanted, (x, weight, rstd, rounds_twice) = [Wanted(straight, transposed, bins, amax)], normed
-    if computed.supports(x, wanted) and {x.dtype, weight.dtype} <= set(SOURCE_DTYPES):
-        prologue = "rms_norm_rounded_twice" if rounds_twice else "rms_norm"
-        return computed.prepare(prologue, (x, weight, rstd), wanted)[0]
-    return prepare(normed.values() if values is None else values, straight, transposed, bins, amax)
+    x, weight, rstd, rounds_twice = normed
+    if by_triton(x, straight, transposed) and {x.dtype, weight.dtype} <= set(SOURCE_DTYPES):
+        source = "rms_norm_rounded_twice" if rounds_twice else "rms_norm"
+        return prepare_by_triton(
+            *((x, weight, rstd), straight, transposed, [bins], [amax]),
+            source=source,
+            later=later,
+            earlier=earlier,
+        )[0]
+    values = normed.values(earlier) if values is None else values
+    return prepare(values, straight, transposed, bins, amax, later=later)
 
 
 class Gated(NamedTuple):
@@ -64,16 +75,23 @@ class Gated(NamedTuple):
 
     gate: Operand
     up: Operand
-    kept_as: Need | None
+    kept_as: OperandSpec | None
 
     def values(self, earlier: Tensor) -> tuple[Tensor, Tensor]:
         """Both in fp32. A compiled graph decodes them only once `earlier` exists."""
         return self._decode(self.gate, earlier), self._decode(self.up, earlier)
 
-    def inputs_for(self, wanted: list[Wanted]) -> list[Tensor]:
+    def after(self, earlier: Tensor) -> "Gated":
+        """The same, or a compiled graph would make the product in forward already, and keep it."""
+        data, scale = self.gate
+        if scale is None:
+            return self._replace(gate=Operand(ops.after(data, earlier)))
+        return self._replace(gate=Operand(data, ops.after(scale, earlier)))
+
+    def inputs_for(self, *specs: OperandSpec | None) -> list[Tensor]:
         """What a Triton kernel reads to make these casts, or nothing if there is no such kernel."""
         in_runs = self.kept_as is None or self.kept_as.cast.block == _RUN
-        if not (in_runs and computed.supports(self.gate.data, wanted)):
+        if not (in_runs and by_triton(self.gate.data, *specs)):
             return []
         return [tensor for tensor in (*self.gate, *self.up) if tensor is not None]
 
@@ -86,10 +104,10 @@ class Gated(NamedTuple):
         return ops.decode(data, scale, list(self.kept_as.cast.block), torch.float32)
 
 
-def kept_for_backward(target: Target) -> Need:
+def kept_for_backward(target: Target) -> OperandSpec:
     """How gate and up are kept. With powers of two, the block decides only what underflows."""
     block = _RUN if target.triton else blocks.ROW
-    return Need(Cast(torch.float8_e4m3fn, block, True), True, False, target.triton)
+    return OperandSpec(Cast(torch.float8_e4m3fn, block, True), True, False, target.triton)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -105,15 +123,16 @@ def swiglu_grads(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor
 def prepare_swiglu(
     gate: Tensor,
     up: Tensor,
-    need: Need | None,
+    need: OperandSpec | None,
     bins: Tensor | None,
-    keep: Need | None,
+    keep: OperandSpec | None,
     whole_amax: WholeAmax = None,
 ) -> tuple[Operand, Tensor | None, Gated]:
     """Forward: the product as an operand, its amax as for `prepare`, and what backward needs."""
-    wanted = [Wanted(need, None, bins), *([Wanted(keep)] * 2 if keep else [])]
-    if computed.supports(gate, wanted) and gate.dtype == up.dtype:
-        (operand, _, amax), *pair = computed.prepare("swiglu", (gate, up), wanted, whole_amax)
+    if need and by_triton(gate, need, keep) and gate.dtype == up.dtype:
+        (operand, _, amax), *pair = prepare_by_triton(
+            (gate, up), need, None, [bins], source="swiglu", keep=keep, whole_amax=whole_amax
+        )
         assert operand is not None
         kept = [casts[0] for casts in pair if casts[0]] or [Operand(gate), Operand(up)]
         return operand, amax, Gated(kept[0], kept[1], keep)
@@ -124,14 +143,23 @@ def prepare_swiglu(
 
 
 def prepare_swiglu_t(
-    gated: Gated, need: Need, bins: Tensor | None, earlier: Tensor, whole_amax: WholeAmax = None
+    gated: Gated,
+    need: OperandSpec,
+    bins: Tensor | None,
+    earlier: Tensor,
+    whole_amax: WholeAmax = None,
 ) -> Operand:
     """Backward: the transpose of the product, which is made anew from what was kept."""
-    wanted = [Wanted(None, need, bins)]
-    if inputs := gated.inputs_for(wanted):
-        ((_, operand, _),) = computed.prepare("swiglu_in_fp32", inputs, wanted, whole_amax)
+    if inputs := gated.inputs_for(need):
+        ((_, operand, _),) = prepare_by_triton(
+            *(inputs, None, need, [bins]),
+            source="swiglu_in_fp32",
+            whole_amax=whole_amax,
+            earlier=earlier,
+        )
     else:
-        _, operand, _ = prepare_part(swiglu(*gated.values(earlier)), None, need, bins, whole_amax)
+        hidden = swiglu(*gated.after(earlier).values(earlier))
+        _, operand, _ = prepare_part(hidden, None, need, bins, whole_amax)
     assert operand is not None
     return operand
 
@@ -139,25 +167,27 @@ def prepare_swiglu_t(
 def prepare_swiglu_grads(
     grad: Tensor,
     gated: Gated,
-    straight: Need | None,
-    transposed: Need | None,
+    straight: OperandSpec | None,
+    transposed: OperandSpec | None,
     bins: tuple[Tensor | None, Tensor | None],
     whole_amax: WholeAmax = None,
+    join: Join | None = None,
 ) -> tuple[Casts, Casts]:
-    """Backward: the casts of the gradients of gate and up, from that of their product."""
-    wanted = [Wanted(straight, transposed, state) for state in bins]
-    if inputs := gated.inputs_for(wanted):
-        first, second = computed.prepare("swiglu_grads", [*inputs, grad], wanted, whole_amax, 2)
+    """Backward: the casts of the gradients of gate and up, from that of their product.
+
+    Only Triton's casts can `join`.
+    """
+    if inputs := gated.inputs_for(straight, transposed):
+        first, second = prepare_by_triton(
+            *([*inputs, grad], straight, transposed, bins),
+            source="swiglu_grads",
+            join=join,
+            whole_amax=whole_amax,
+        )
         return first, second
+    assert join is None
     of_gate, of_up = swiglu_grads(grad, *gated.values(grad))
     return (
         prepare_part(of_gate, straight, transposed, bins[0], whole_amax),
         prepare_part(of_up, straight, transposed, bins[1], whole_amax),
     )
-
-
-def prepare_part(
-    x: Tensor, straight: Need | None, transposed: Need | None, bins: Tensor | None, whole: WholeAmax
-) -> Casts:
-    """`prepare`, for a matrix that may be one rank's part of a tensor."""
-    return prepare(x, straight, transposed, bins, None if whole is None else whole(x))

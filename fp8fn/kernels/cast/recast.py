@@ -4,31 +4,32 @@ import torch
 
 from fp8fn.kernels import layouts, ops
 from fp8fn.kernels.blocks import Block
-from fp8fn.kernels.cast import computed
-from fp8fn.kernels.cast.computed import Wanted
-from fp8fn.kernels.gemm.matmul import Need, Operand, prepare
+from fp8fn.kernels.cast.prepare import by_triton, prepare, prepare_by_triton
+from fp8fn.kernels.cast.specs import Operand, OperandSpec
 from fp8fn.kernels.targets import STANDARD
 
 
-def recast(operand: Operand, block: Block, need: Need | None, *, transposed: bool) -> Operand:
+def recast(
+    operand: Operand, block: Block, need: OperandSpec | None, *, transposed: bool
+) -> Operand:
     """What `prepare` makes of the values of `operand`, or of their transpose, for `need`."""
     data, scale = operand
     assert scale is not None
-    wanted = Wanted(None, need) if transposed else Wanted(need)
-    if data.dtype in STANDARD and computed.supports(data, [wanted]):
-        grid = layouts.to_grid(scale, data.shape, block)
-        (casts,) = computed.prepare("decoded {} {}".format(*block), (data, grid), [wanted])
+    straight, mirrored = (None, need) if transposed else (need, None)
+    if data.dtype in STANDARD and by_triton(data, need):
+        grid, source = layouts.to_grid(scale, data.shape, block), "decoded {} {}".format(*block)
+        (casts,) = prepare_by_triton((data, grid), straight, mirrored, [None], source=source)
     else:
         values = ops.decode(data, scale, list(block), torch.float32)
         if need is None:
             return Operand(values.mT if transposed else values)
-        casts = prepare(values, *wanted)
+        casts = prepare(values, straight, mirrored)
     result = casts[1] if transposed else casts[0]
     assert result is not None
     return result
 
 
-def transpose(operand: Operand, made_for: Need, need: Need) -> Operand:
+def transpose(operand: Operand, made_for: OperandSpec, need: OperandSpec) -> Operand:
     """The transpose of an FP8 operand. If its blocks do not serve `need`, it is cast again."""
     (data, scale), block = operand, made_for.cast.block
     assert scale is not None

@@ -1,30 +1,28 @@
-"""The Triton casts. Their twin is `reference.cast`.
+"""Planning the launches of a Triton cast.
 
 One kernel writes the data in both orientations and the scales, for each matrix that its source
 gives. It finds the amax of a block that lies within a tile. For larger blocks, another kernel finds
 the amaxes first, unless they are given or a warm state makes them unnecessary.
 """
 
+import math
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from fp8fn.kernels import blocks, layouts
 from fp8fn.kernels.blocks import Block
-from fp8fn.kernels.cast.requests import COLUMN_MAJOR, Order
-from fp8fn.kernels.formats import FORMATS
+from fp8fn.kernels.cast.specs import CastSpec, fits_a_tile, parse
+from fp8fn.kernels.formats import FORMATS, Cast
 from fp8fn.kernels.scales import BINS
 from fp8fn.kernels.targets import TILE, target_of
-from fp8fn.kernels.triton import launch
-from fp8fn.kernels.triton import tiles as triton_tiles
+from fp8fn.kernels.triton import cast_kernels, program, sources, tiles
 from fp8fn.kernels.triton.launch import Candidate, Launch
-from fp8fn.kernels.triton.sources import Source
-from fp8fn.kernels.triton.tiles import Format, Side, Sink, Span, Value
+from fp8fn.kernels.triton.program import Blueprint, Step
 
 # Rows, columns and elements for each thread. A tile grows to hold whole blocks. Sides of 64 and
 # more give 16-byte accesses in both orientations.
@@ -35,166 +33,21 @@ _IDLE_PROGRAMS = 512
 
 _DTYPES = {torch.float8_e4m3fn: tl.float8e4nv, torch.float8_e5m2: tl.float8e5}
 
-
-class _Measured(NamedTuple):
-    spans: tuple[Span, ...]
-    bins: Tensor | None
+Grids = dict[tuple[int, Block], Tensor]  # by matrix and block
 
 
-@triton.jit
-def _locate(
-    tile: Value, rows: Value, cols: Value, width: Value, ROWS: tl.constexpr, COLS: tl.constexpr
-) -> Value:
-    """A tile's row and column indices, and its place. All offsets from them have 64 bits."""
-    across = tl.cdiv(width, COLS)
-    top, left = (tile // across).to(tl.int64) * ROWS, (tile % across).to(tl.int64) * COLS
-    r, c = top + tl.arange(0, ROWS), left + tl.arange(0, COLS)
-    return r[:, None], c[None, :], (top, left, rows, cols)
+def cast(
+    spec: CastSpec, tensors: Sequence[Tensor], bins: Sequence[Tensor], amaxes: Sequence[Tensor]
+) -> list[Tensor]:
+    """`ops.cast`."""
+    inputs = [x if x.stride(-1) == 1 else x.contiguous() for x in tensors]
+    inputs += [x.contiguous() for x in (*bins, *amaxes)]
+    return program.run(_plan_cast, (spec.text, len(tensors), len(bins)), inputs)
 
 
-@triton.jit
-def _measure(
-    LOAD: tl.constexpr, source: Value, measured: Value, tile: Value, rows: Value, cols: Value,
-    ROWS: tl.constexpr, COLS: tl.constexpr,
-) -> None:  # fmt: skip
-    r, c, place = _locate(tile, rows, cols, cols, ROWS, COLS)
-    tiles = LOAD(source, r, c, place)
-    for i in tl.static_range(tl.constexpr(measured.__len__())):
-        for j in tl.static_range(tl.constexpr(measured[i].spans.__len__())):
-            triton_tiles.raise_amax(tiles[i], measured[i].spans[j], place)
-
-
-@triton.jit
-def amax_kernel(
-    LOAD: tl.constexpr, source: Value, measured: Value, rows: Value, cols: Value,
-    DELAYED: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Raise zeroed amax grids to the tiles' magnitudes. If DELAYED, only if some state is empty."""
-    tile = tl.program_id(0)
-    if DELAYED:
-        count = 0
-        for i in tl.static_range(tl.constexpr(measured.__len__())):
-            if triton_tiles.highest_bin(measured[i].bins) == 0:
-                count = tl.cast(tl.cdiv(rows, TILE_ROWS) * tl.cdiv(cols, TILE_COLS), tl.int32)
-        while tile < count:
-            _measure(LOAD, source, measured, tile, rows, cols, TILE_ROWS, TILE_COLS)
-            tile += tl.num_programs(0)
-    else:
-        _measure(LOAD, source, measured, tile, rows, cols, TILE_ROWS, TILE_COLS)
-
-
-@triton.jit
-def cast_kernel(
-    LOAD: tl.constexpr, source: Value, sinks: Value, rows: Value, cols: Value, width: Value,
-    SHARERS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Cast a tile of each matrix. The tiles cover `width`, which may include padding.
-
-    With several SHARERS, that many neighbouring programs have the same tile, and one matrix each.
-    """
-    r, c, place = _locate(tl.program_id(0) // SHARERS, rows, cols, width, TILE_ROWS, TILE_COLS)
-    if SHARERS == 1:
-        tiles = LOAD(source, r, c, place)
-        for i in tl.static_range(tl.constexpr(sinks.__len__())):
-            triton_tiles.emit(tiles[i], sinks[i], place)
-    else:
-        for i in tl.static_range(SHARERS):
-            if tl.program_id(0) % SHARERS == i:
-                triton_tiles.emit(LOAD(source, r, c, place)[i], sinks[i], place)
-
-
-@triton.jit
-def observe_kernel(
-    amax: Value, counts: Value, fmt: Value, TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr
-) -> None:
-    largest, index = tl.load(amax) & 0x7FFFFFFF, tl.arange(0, TILE_COLS)
-    scale, _ = triton_tiles.choose(largest, fmt)
-    tl.store(counts + index, ((index == scale >> 23) & (largest != 0)).to(tl.float32))
-
-
-def observe(amax: Tensor, dtype: torch.dtype) -> Tensor:
-    """`scales.observe` in one launch, for an fp32 `amax`."""
-    counts = amax.new_empty(BINS)
-    args = (amax.view(torch.int32), counts, _format(Order(dtype, True, []), amax.device))
-    call = Launch("observe", observe_kernel, args, (1, BINS), [Candidate(1, BINS, 2)])
-    launch.run(call, amax, [amax], [counts])
-    return counts
-
-
-def find_amax(
-    source: Source, wanted: Sequence[Sequence[Block]], bins: Sequence[Tensor | None]
-) -> list[dict[Block, Tensor]]:
-    """For each of the source's first matrices, the amax grid of each block, in one read.
-
-    If every matrix has warm `bins`, the grids stay zero.
-    """
-    x = source.reads[0]
-    grids = [
-        {b: x.new_zeros(blocks.grid(x.shape, b), dtype=torch.float32) for b in blocks_of_one}
-        for blocks_of_one in wanted
-    ]
-    measured = [
-        _Measured(tuple(_span(b, grid) for b, grid in found.items()), state)
-        for found, state in zip(grids, bins, strict=True)
-    ]
-    while measured and not measured[-1].spans:
-        measured.pop()
-    if measured:
-        states = [one.bins for one in measured if one.bins is not None]
-        delayed = len(states) == len(measured)
-        args = (
-            tl.constexpr(source.load),
-            source.args,
-            tuple(measured),
-            *x.shape,
-            tl.constexpr(delayed),
-        )
-        call = Launch(f"{source.name}amax", amax_kernel, args, x.shape, _candidates([]))
-        if delayed:
-            launch.run(call._replace(most_programs=_IDLE_PROGRAMS), x, states, [])
-        else:
-            launch.run(call, x, source.reads, [g for found in grids for g in found.values()])
-    return grids
-
-
-def cast(source: Source, orders: Sequence[Order]) -> list[Tensor]:
-    """What `ops.cast` gives for each of the source's first matrices, end to end."""
-    x = source.reads[0]
-    bins = [None if order.bins is None else order.bins.contiguous() for order in orders]
-    large = [
-        [r.block for r in order.requests if order.amax is None and not _fits(r.block)]
-        for order in orders
-    ]
-    amaxes = find_amax(source, large, bins)
-
-    results, sinks, reads, writes = [], [], list(source.reads), []
-    for order, state, amax in zip(orders, bins, amaxes, strict=True):
-        if order.amax is not None:
-            amax[order.requests[0].block] = order.amax.clone(memory_format=torch.contiguous_format)
-        sides, made = _sides(x, order, amax)
-        sinks.append(Sink(sides, state, _format(order, x.device)))
-        whole = amax.get(blocks.TENSOR)
-        results += [x.new_empty(0, dtype=torch.float32) if whole is None else whole, *made]
-        reads += amax.values() if state is None else [state]
-        writes += made + ([] if state is None else list(amax.values()))
-
-    requests = [request for order in orders for request in order.requests]
-    tiles = _candidates([request.block for request in requests if _fits(request.block)])
-    # The registers hold one matrix's largest tile. So programs share it, through the L2 cache.
-    sharers = len(sinks) if all(tile.rows == tile.cols == TILE for tile in tiles) else 1
-    padded = sharers > 1 or any(request.layout in layouts.FLAT for request in requests)
-    height, width = (blocks.round_up(n, TILE) if padded else n for n in x.shape)
-    shape = (height * sharers, width)
-    args = (
-        tl.constexpr(source.load),
-        source.args,
-        tuple(sinks),
-        *x.shape,
-        width,
-        tl.constexpr(sharers),
-    )
-    launch.run(Launch(f"{source.name}cast", cast_kernel, args, shape, tiles), x, reads, writes)
-    return results
+def observe(amaxes: Sequence[Tensor], dtypes: tuple[torch.dtype, ...]) -> list[Tensor]:
+    """`scales.observe` of each fp32 amax."""
+    return program.run(_plan_observe, dtypes, amaxes)
 
 
 def converts_natively(device: torch.device) -> bool:
@@ -202,8 +55,103 @@ def converts_natively(device: torch.device) -> bool:
     return device.type != "cpu" and target_of(device).sm >= 90
 
 
-def _fits(block: Block) -> bool:
-    return all(0 < extent <= TILE for extent in block)
+def _plan_observe(dtypes: Any, amaxes: list[Tensor], device: torch.device) -> Blueprint:
+    results = [amax.new_empty(BINS) for amax in amaxes]
+    tensors = tuple(
+        (amax.view(torch.int32), counts, _format(Cast(dtype, blocks.TENSOR, True), device))
+        for amax, counts, dtype in zip(amaxes, results, dtypes, strict=True)
+    )
+    kernel, tile = cast_kernels.observe_kernel, Candidate(1, BINS, 2)
+    call = Launch("observe", kernel, (tensors,), (1, BINS), [tile])
+    return Blueprint(results, [Step(call, amaxes, results)])
+
+
+def _plan_cast(static: Any, inputs: list[Tensor], device: torch.device) -> Blueprint:
+    text, count, states = static
+    spec, tensors, bins = parse(text), inputs[:count], inputs[count : count + states]
+    source, shapes = sources.make(spec.source, tensors, device), spec.shapes(tensors)
+    results, steps = spec.empty(tensors), []
+    grids: Grids = {
+        (index, block): results[0][start : start + math.prod(grid)]
+        for index, block, grid, start in spec.grids(shapes)
+    }
+    span = max(x.untyped_storage().nbytes() // x.itemsize for x in (*inputs, *results))
+    index = tl.constexpr(tl.int32 if span < 2**30 else tl.int64)  # with room for a tile's overhang
+
+    def launch(
+        name: str, matrices: Sequence[Any], last: Any, held: list[Candidate], padded: bool = False
+    ) -> Launch:
+        each = len(matrices) // len(source.parts)
+        parts = []
+        for i, (args, shape) in enumerate(zip(source.parts, shapes, strict=False)):
+            covered = [blocks.round_up(n, TILE) if padded else n for n in shape]
+            whole = tl.constexpr(all(n % TILE == 0 for n in shape))
+            own = tuple(matrices[i * each : (i + 1) * each])
+            parts.append(cast_kernels.Part._make((args, own, *shape, *covered, whole, index)))
+        sharers = last if name == "cast" else 1
+        first, *further = [(part.height * sharers, part.width) for part in parts]
+        kernel, args = getattr(cast_kernels, f"{name}_kernel"), (source.load, tuple(parts))
+        return Launch(
+            source.name + name,
+            kernel,
+            (*args, tl.constexpr(last)),
+            first,
+            held,
+            further_shapes=further,
+        )
+
+    if grids:
+        measured = [
+            cast_kernels.Measured(
+                tuple(_span(block, grids[i, block]) for block in spec.measured),
+                bins[i] if bins else None,
+            )
+            for i in range(spec.count)
+        ]
+        call = launch("amax", measured, bool(bins), _candidates([]))
+        if bins:
+            steps.append(Step(call._replace(most_programs=_IDLE_PROGRAMS), bins, []))
+        else:
+            steps.append(Step(call, tensors, results[:1]))
+    if sides := [side for sides in spec.sides for side in sides]:
+        given = inputs[count + states :]
+        grids |= {(i, sides[0].cast.block): amax for i, amax in enumerate(given)}
+        sinks = _sinks(spec, shapes, spec.unpack(results), grids, bins, device)
+        held = _candidates([side.cast.block for side in sides if fits_a_tile(side.cast.block)])
+        # The registers hold one matrix's largest tile. So programs share it, through the L2 cache.
+        largest = all(tile.rows == tile.cols == TILE for tile in held)
+        sharers = len(sinks) // len(source.parts) if largest else 1
+        padded = sharers > 1 or any(side.layout in layouts.FLAT for side in sides)
+        reads = [*tensors, *(bins or grids.values())]
+        writes = results if bins else results[bool(spec.measured) :]
+        steps.append(Step(launch("cast", sinks, sharers, held, padded), reads, writes))
+    return Blueprint(results, steps, zeroed=bool(spec.measured))
+
+
+def _sinks(
+    spec: CastSpec,
+    shapes: Sequence[Sequence[int]],
+    made: Sequence[Sequence[tuple[Tensor, Tensor]]],
+    grids: Grids,
+    bins: Sequence[Tensor],
+    device: torch.device,
+) -> list[tiles.Sink]:
+    """The kernel's view of each matrix's results."""
+    sinks, corner = [], [0, 0]
+    for i, sides in enumerate(spec.sides):
+        seen = []
+        for side, (data, scale) in zip(sides, made[i], strict=True):
+            bits = scale if scale.dtype == torch.uint8 else scale.view(torch.int32)
+            repeats = side != sides[0] and side.cast == sides[0].cast
+            within = (*corner, *data.shape) if side.joined else None
+            span = _span(side.cast.block, grids.get((i, side.cast.block)))
+            constants = map(tl.constexpr, (side.layout, side.column_major, repeats))
+            seen.append(tiles.Side(span, data.view(torch.uint8), bits, within, *constants))
+        state, fmt = bins[i] if i < len(bins) else None, _format(sides[0].cast, device)
+        sinks.append(tiles.Sink(tuple(seen), state, fmt, tl.constexpr(not spec.given)))
+        if spec.join is not None:
+            corner[spec.join.dim] += shapes[i][spec.join.dim]
+    return sinks
 
 
 def _candidates(held: list[Block]) -> list[Candidate]:
@@ -215,28 +163,13 @@ def _candidates(held: list[Block]) -> list[Candidate]:
     return found
 
 
-def _span(block: Block, amax: Tensor | None) -> Span:
-    return Span(None if amax is None else amax.view(torch.int32), *map(tl.constexpr, block))
+def _span(block: Block, amax: Tensor | None) -> tiles.Span:
+    return tiles.Span(None if amax is None else amax.view(torch.int32), *map(tl.constexpr, block))
 
 
-def _sides(
-    x: Tensor, order: Order, amax: dict[Block, Tensor]
-) -> tuple[tuple[Side, ...], list[Tensor]]:
-    """The kernel's view of an order's results, and their tensors."""
-    sides, made = [], []
-    for i, request in enumerate(order.requests):
-        data, scale = request.empty(x, order.dtype)
-        bits = scale if scale.dtype == torch.uint8 else scale.view(torch.int32)
-        repeats = i > 0 and request.block == order.requests[0].block
-        constants = map(tl.constexpr, (request.layout, request.form == COLUMN_MAJOR, repeats))
-        span = _span(request.block, amax.get(request.block))
-        sides.append(Side(span, data.view(torch.uint8), bits, *constants))
-        made += [data, scale]
-    return tuple(sides), made
-
-
-def _format(order: Order, device: torch.device) -> Format:
-    fmt = FORMATS[order.dtype]
+def _format(cast: Cast, device: torch.device) -> tiles.Format:
+    fmt = FORMATS[cast.dtype]
     (bits,) = struct.unpack("i", struct.pack("f", fmt.max))
-    numbers = (_DTYPES[order.dtype], fmt.max, bits, fmt.min_normal, fmt.rounder)
-    return Format(*map(tl.constexpr, (*numbers, order.power_of_two, converts_natively(device))))
+    numbers = (_DTYPES[cast.dtype], fmt.max, bits, fmt.min_normal, fmt.rounder)
+    constants = (*numbers, cast.power_of_two, converts_natively(device))
+    return tiles.Format(*map(tl.constexpr, constants))

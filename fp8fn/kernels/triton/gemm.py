@@ -5,6 +5,7 @@ scaled and added in fp32, so their own less precise sums never span more than 12
 """
 
 import math
+from typing import Any
 
 import torch
 import triton
@@ -15,7 +16,7 @@ from fp8fn.kernels import layouts
 from fp8fn.kernels.blocks import Block, round_up
 from fp8fn.kernels.gemm import vendor
 from fp8fn.kernels.targets import TILE, target_of
-from fp8fn.kernels.triton import launch
+from fp8fn.kernels.triton import program
 from fp8fn.kernels.triton.launch import Candidate, Launch
 from fp8fn.kernels.triton.tiles import Value, load_scales
 
@@ -25,6 +26,7 @@ _CANDIDATES = (Candidate(128, 128, 8, 3), Candidate(128, 64, 8, 3))
 # sm89 holds the operands in registers too, and the largest tile spills there under Triton 3.8.
 _SM89_CANDIDATES = (Candidate(128, 64, 8, 3), Candidate(64, 128, 8, 3))
 
+_STAGES = tl.constexpr(3)
 _GROUP = tl.constexpr(8)  # programs that run together share this many rows of tiles, for the L2
 
 
@@ -59,7 +61,8 @@ def gemm_kernel(
 
     run = tl.arange(0, STEP)
     total = tl.zeros((TILE_ROWS, TILE_COLS), tl.float32)
-    for k in range(0, depth, STEP):
+    # Stages that are named here pipeline the scales' loads too, and not only the operands'.
+    for k in tl.range(0, depth, STEP, num_stages=_STAGES):
         along, under = (k + run)[None, :], (k + run)[:, None]
         x = tl.load(a[0] + r * depth + along, mask=(r < m) & (along < depth), other=0.0)
         y = tl.load(b[0] + c * depth + under, mask=(c < n) & (under < depth), other=0.0)
@@ -72,18 +75,24 @@ def matmul(
     a: tuple[Tensor, Tensor, Block], b: tuple[Tensor, Tensor, Block], out_dtype: torch.dtype
 ) -> Tensor:
     """A [M, K] times the transpose of B [N, K], each given as data, scales and their block."""
-    m, n = len(a[0]), len(b[0])
     depth = round_up(a[0].shape[1], 16)  # or each byte would be loaded by itself
-    out = a[0].new_empty((m, n), dtype=out_dtype)
-    operands, reads = [], []
+    inputs = []
     for data, scale, block in (a, b):
         scale = scale if scale.ndim == 2 else layouts.to_grid(scale, data.shape, block)
-        data = vendor.padded(data, (len(data), depth))
-        operands.append((data, scale, *scale.stride(), *map(tl.constexpr, block)))
-        reads += [data, scale]
-    step = math.gcd(TILE, *(block[1] for *_, block in (a, b) if block[1] != -1))
+        inputs += [vendor.padded(data, (len(data), depth)), scale]
+    return program.run(_plan, (a[2], b[2], out_dtype), inputs)[0]
+
+
+def _plan(static: Any, inputs: list[Tensor], device: torch.device) -> program.Blueprint:
+    *both, out_dtype = static
+    (m, depth), n = inputs[0].shape, len(inputs[2])
+    out = inputs[0].new_empty((m, n), dtype=out_dtype)
+    operands = [
+        (data, scale, *scale.stride(), *map(tl.constexpr, block))
+        for data, scale, block in zip(inputs[::2], inputs[1::2], both, strict=True)
+    ]
+    step = math.gcd(TILE, *(block[1] for block in both if block[1] != -1))
     args = (*operands, out, m, n, depth, tl.constexpr(step))
-    tiles = _SM89_CANDIDATES if target_of(out.device).sm == 89 else _CANDIDATES
+    tiles = _SM89_CANDIDATES if target_of(device).sm == 89 else _CANDIDATES
     call = Launch("gemm", gemm_kernel, args, (m, n), tiles)
-    launch.run(call, out, reads, [out], 2 * m * n * depth)
-    return out
+    return program.Blueprint([out], [program.Step(call, inputs, [out], 2 * m * n * depth)])

@@ -36,17 +36,22 @@ class Launch(NamedTuple):
     shape: Sequence[int]
     candidates: Sequence[Candidate]
     most_programs: int = 2**31 - 1  # a kernel with a lower limit must loop over its tiles
+    further_shapes: Sequence[Sequence[int]] = ()  # whose tiles follow those of `shape`
+
+    def programs(self, tile: Candidate) -> int:
+        """The grid has one axis, because CUDA limits the others to 65,535 programs."""
+        shapes = (self.shape, *self.further_shapes)
+        tiles = sum(-(-rows // tile.rows) * -(-cols // tile.cols) for rows, cols in shapes)
+        return min(tiles, self.most_programs)
 
     def start(self, tile: Candidate, *, compile_only: bool = False) -> Any:
-        # The grid has one axis, because CUDA limits the others to 65,535 programs.
-        programs = -(-self.shape[0] // tile.rows) * -(-self.shape[1] // tile.cols)
         return self.kernel.run(
             *self.args,
             TILE_ROWS=tile.rows,
             TILE_COLS=tile.cols,
             num_warps=tile.warps,
             num_stages=tile.stages,
-            grid=(min(programs, self.most_programs),),
+            grid=(self.programs(tile),),
             warmup=compile_only,
         )
 
@@ -72,28 +77,40 @@ def using_candidate(index: int) -> Iterator[None]:
         _forced.reset(token)
 
 
+def is_forced() -> bool:
+    return _forced.get() is not None
+
+
 def run(
     launch: Launch, like: Tensor, reads: list[Tensor], writes: list[Tensor], flops: int = 0
-) -> None:
-    """Launch on the device of `like`. The rest is what `traced_launch` shows on meta tensors."""
+) -> tuple[Any, Candidate] | None:
+    """Launch on the device of `like`. The rest is what `traced_launch` shows on meta tensors.
+
+    If the choice of a tile is final, returns a function that starts the compiled kernel again with
+    other addresses, and that tile.
+    """
     if like.is_meta:
         traced_launch(launch.name, reads, writes, flops)
-        return
+        return None
     with torch.cuda.device_of(like):
-        launch.start(_choose(launch, like.device))
+        tile, final = _choose(launch, like.device)
+        compiled = launch.start(tile)
+    if compiled is None or not final:  # the interpreter compiles nothing
+        return None
+    return compiled[launch.programs(tile), 1, 1], tile
 
 
-def _choose(launch: Launch, device: torch.device) -> Candidate:
+def _choose(launch: Launch, device: torch.device) -> tuple[Candidate, bool]:
     if (index := _forced.get()) is not None:
-        return launch.candidates[index % len(launch.candidates)]
-    if launch.shape[0] * launch.shape[1] < TUNED_FROM:
-        return launch.candidates[0]
+        return launch.candidates[index % len(launch.candidates)], False
+    if len(set(launch.candidates)) == 1 or launch.shape[0] * launch.shape[1] < TUNED_FROM:
+        return launch.candidates[0], True
     key = device, launch.key
     if key not in _fastest:
         if not _can_time(device):
-            return launch.candidates[0]
+            return launch.candidates[0], False
         _fastest[key] = min(launch.candidates, key=lambda tile: _time(launch, tile))
-    return _fastest[key]
+    return _fastest[key], True
 
 
 def _can_time(device: torch.device) -> bool:
@@ -109,4 +126,6 @@ def _static(arg: Any) -> Any:
         return tuple(map(_static, arg))
     if isinstance(arg, triton.language.constexpr):
         return arg.value
-    return arg.dtype if isinstance(arg, Tensor) else type(arg)
+    if isinstance(arg, Tensor):
+        return arg.dtype
+    return arg if callable(arg) else type(arg)

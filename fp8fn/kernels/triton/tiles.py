@@ -3,6 +3,8 @@
 Magnitudes are compared as integers. That orders them as floats, and puts NaN above infinity, where
 `tl.max` on floats would drop it.
 
+A tile's `place` is its first row and column, the matrix's shape, and the mask of what lies inside.
+
 `len` fails in Triton 3.6 on a tuple that holds None, so the kernels call `__len__`.
 """
 
@@ -31,11 +33,16 @@ class Span(NamedTuple):
 
 
 class Side(NamedTuple):
-    """One orientation of a result. With REPEATS, it has the bytes and scales of the one before."""
+    """One orientation of a result. With REPEATS, it has the bytes and scales of the one before.
+
+    If the matrix is part of a larger result, `within` is its first row and column there, and that
+    result's shape.
+    """
 
     span: Span
     data: Any
     scale: Any
+    within: Any
     LAYOUT: tl.constexpr
     COLUMN_MAJOR: tl.constexpr
     REPEATS: tl.constexpr
@@ -54,11 +61,15 @@ class Format(NamedTuple):
 
 
 class Sink(NamedTuple):
-    """The one or two casts of one matrix, and the state of delayed scaling if there is one."""
+    """The one or two casts of one matrix, and the state of delayed scaling if there is one.
+
+    With OBSERVES, a cast under a warm state writes the amax that it sees.
+    """
 
     sides: tuple[Side, ...]
     bins: Any
     format: Format
+    OBSERVES: tl.constexpr
 
 
 @triton.jit
@@ -91,9 +102,9 @@ def highest_bin(bins: Value) -> Value:
 def _blocks_along(start: Value, size: Value, BLOCK: tl.constexpr, TILE: tl.constexpr) -> Value:
     """Along one dim: the blocks that a tile touches, whether it starts them, and their total."""
     if BLOCK == -1:
-        index, first, count = tl.zeros((1,), tl.int64), start == 0, 1
+        index, first, count = tl.zeros((1,), start.dtype), start == 0, 1
     elif BLOCK > TILE:
-        index, first = start // BLOCK + tl.zeros((1,), tl.int64), start % BLOCK == 0
+        index, first = start // BLOCK + tl.zeros((1,), start.dtype), start % BLOCK == 0
         count = tl.cdiv(size, BLOCK)
     else:
         index, first = start // BLOCK + tl.arange(0, TILE // BLOCK), start >= 0
@@ -104,7 +115,7 @@ def _blocks_along(start: Value, size: Value, BLOCK: tl.constexpr, TILE: tl.const
 @triton.jit
 def _grid_of(span: Value, place: Value, ROWS: tl.constexpr, COLS: tl.constexpr) -> Value:
     """For the tile's blocks: offsets in a row-major and a column-major grid, and two masks."""
-    top, left, rows, cols = place
+    top, left, rows, cols, _ = place
     i, first_i, down = _blocks_along(top, rows, span.ROWS, ROWS)
     j, first_j, across = _blocks_along(left, cols, span.COLS, COLS)
     i, j = i[:, None], j[None, :]
@@ -217,15 +228,14 @@ def emit(tile: Value, sink: Value, place: Value) -> None:
     """Write the tile's data and scales. If the state is warm, find the amax on the way."""
     ROWS: tl.constexpr = tile.shape[0]
     COLS: tl.constexpr = tile.shape[1]
-    top, left, _, _ = place
-    r, c = (top + tl.arange(0, ROWS))[:, None], (left + tl.arange(0, COLS))[None, :]
     if sink.bins is not None:
         remembered = highest_bin(sink.bins)
-        if remembered > 0:
-            raise_amax(tile, sink.sides[0].span, place)
+        if sink.OBSERVES:  # noqa: SIM102 (one condition is static, and the other is not)
+            if remembered > 0:
+                raise_amax(tile, sink.sides[0].span, place)
 
     for index in tl.static_range(tl.constexpr(sink.sides.__len__())):
-        at, at_by_column, exists, owned = _grid_of(sink.sides[index].span, place, ROWS, COLS)
+        at, _, exists, owned = _grid_of(sink.sides[index].span, place, ROWS, COLS)
         if not sink.sides[index].REPEATS:
             if sink.sides[index].span.amax is None:
                 amax = _largest(tile, at.shape[0], at.shape[1])
@@ -238,16 +248,19 @@ def emit(tile: Value, sink: Value, place: Value) -> None:
                 multiplier = tl.div_rn(one, scale.to(tl.float32, bitcast=True))
             multiplier = _spread(multiplier, ROWS, COLS)
             byte = _encode(tile, multiplier, sink.format, sink.bins is not None)
-        _store(sink.sides[index], byte, scale, (at, at_by_column, owned), r, c, place)
+        _store(sink.sides[index], byte, scale, owned, place)
 
 
 @triton.jit
-def _store(
-    side: Value, byte: Value, scale: Value, grid: Value, r: Value, c: Value, place: Value
-) -> None:
-    top, left, rows, cols = place
-    at, at_by_column, owned = grid
-    inside = (r < rows) & (c < cols)
+def _store(side: Value, byte: Value, scale: Value, owned: Value, place: Value) -> None:
+    top, left, rows, cols, inside = place
+    if side.within is not None:
+        top, left = top + side.within[0], left + side.within[1]
+        rows, cols = side.within[2], side.within[3]
+    r = (top + tl.arange(0, byte.shape[0]))[:, None]
+    c = (left + tl.arange(0, byte.shape[1]))[None, :]
+    whole = (top, left, rows, cols, inside)
+    at, at_by_column, _, _ = _grid_of(side.span, whole, byte.shape[0], byte.shape[1])
     if side.COLUMN_MAJOR:
         tl.store(side.data + c * rows + r, byte, mask=inside)
     else:

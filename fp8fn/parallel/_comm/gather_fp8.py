@@ -13,8 +13,8 @@ from fp8fn._quantized import Quantized, full_block
 from fp8fn._state import ScaleState, bins_of
 from fp8fn.kernels import ops
 from fp8fn.kernels.blocks import Block
+from fp8fn.kernels.cast.specs import OperandSpec
 from fp8fn.kernels.formats import Cast
-from fp8fn.kernels.gemm.matmul import Need
 from fp8fn.kernels.targets import target_of
 from fp8fn.parallel._comm.linear_maps import Carry, Scatter, find_cut
 from fp8fn.parallel._comm.mesh import Axis, AxisConstants, Cut, axis_of
@@ -60,14 +60,14 @@ def _gather(
     check_same_device("all_gather_fp8", x=x, state=bins)
     x, cut = find_cut("all_gather_fp8", x, Axis(*axis), dim, size)
     cast = Cast(how[0], tuple(map(int, how[1])), how[2])
-    need = Need(cast, stored=True, vendor=False, triton=target_of(x.device).triton)
+    need = OperandSpec(cast, stored=True, vendor=False, triton=target_of(x.device).triton)
     carrier, data, scale, _ = _GatherFp8.apply(cut, need, x, bins)
     return data, scale, carrier
 
 
 class _GatherFp8(PerExample):
     @staticmethod
-    def forward(cut: Cut, need: Need, x: Tensor, bins: Tensor | None) -> Any:
+    def forward(cut: Cut, need: OperandSpec, x: Tensor, bins: Tensor | None) -> Any:
         parcel = Parcel(x, cut, need, bins).agreed()
         observed = None
         if bins is not None and parcel.amax is not None:

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from fp8fn.kernels import blocks, layouts, ops, scales
 from fp8fn.kernels.blocks import Block
+from fp8fn.kernels.cast.prepare import prepare
+from fp8fn.kernels.cast.specs import Operand, OperandSpec
 from fp8fn.kernels.formats import FORMATS, Cast
-from fp8fn.kernels.gemm.matmul import Need, Operand, prepare
 from fp8fn.parallel._comm import wire
 from fp8fn.parallel._comm.mesh import Axis, Cut, resized
 
@@ -31,7 +32,7 @@ class Parcel:
 
     piece: Tensor
     cut: Cut
-    need: Need | None
+    need: OperandSpec | None
     bins: Tensor | None = None
     amax: Tensor | None = None
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fp8fn._autodiff.functions import after
 from fp8fn._internals import collectives
 from fp8fn.kernels.blocks import pad_to
 from fp8fn.kernels.cast.fusible import is_traced
+from fp8fn.kernels.ops import after
 from fp8fn.parallel._comm.mesh import Axis, Cut, resized
 
 

@@ -98,13 +98,22 @@ def route_at(place: Place, tokens: Cut | None = None, batch: Sequence[int] = ())
 
 @in_graph
 def mesh_linear(
-    x: Tensor, placed: Placed, scope: Tensor | None, casts: Sequence[Tensor | None] = ()
+    x: Tensor,
+    placed: Placed,
+    scope: Tensor | None,
+    casts: Sequence[Tensor | None] = (),
+    name: str = "",
+    followers: Sequence[tuple[str, Placed]] = (),
 ) -> Tensor:
-    """A layer without its bias. `casts` are what was gathered of `x` beforehand."""
+    """A layer without its bias. `casts` are what was gathered of `x` beforehand.
+
+    `name` and `followers` are those of `routed_linear`.
+    """
     layer, shape = _layer(placed, x.shape, bool(casts))
     if not quantizes(layer.plan.recipe):
         x, scope = x.to(autocast_dtype(x) or x.dtype), None
-    return _summed(routed_linear(x, layer, scope, casts).view(shape), placed)
+    others = ((key, _layer(one, x.shape, bool(casts))[0]) for key, one in followers)
+    return _summed(routed_linear(x, layer, scope, casts, name, others).view(shape), placed)
 
 
 @in_graph

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from fp8fn._layers.route import GradCasts, Made, Needs, Ready, Route
 from fp8fn.kernels import blocks, ops
-from fp8fn.kernels.cast.fused import WholeAmax
+from fp8fn.kernels.cast.prepare import WholeAmax, prepare
 from fp8fn.kernels.cast.recast import transpose
-from fp8fn.kernels.gemm.matmul import Matmul, Need, Operand, prepare
+from fp8fn.kernels.cast.specs import Operand, OperandSpec
+from fp8fn.kernels.gemm.matmul import Matmul
 from fp8fn.parallel._comm import wire
 from fp8fn.parallel._comm.mesh import Axis, Cut
 from fp8fn.parallel._comm.parcels import Parcel, agree
@@ -32,7 +33,10 @@ class MeshRoute(Route):
     tokens: Cut | None = None
     batch: tuple[int, ...] = ()
 
-    def input_t(self, kept: Operand, need: Need | None, grad: Tensor) -> Operand:
+    def features(self, weight: Tensor) -> int:
+        return self.stored.size if self.stored.dim == 0 else weight.shape[0]
+
+    def input_t(self, kept: Operand, need: OperandSpec | None, grad: Tensor) -> Operand:
         if self.style != "column" or self.tokens is None or kept.scale is not None:
             return kept
         # Forward kept only its piece. Layers that share it gather it once.
@@ -52,12 +56,16 @@ class MeshRoute(Route):
         return whole, None if later_amax is None else later_amax.clone()
 
     def weight_t(
-        self, kept: Operand, need: Need | None, bins: Tensor | None, amax: Any, grad: Tensor
+        self, kept: Operand, need: OperandSpec | None, bins: Tensor | None, amax: Any, grad: Tensor
     ) -> Callable[[], Operand]:
         return self.transposed_parcel(kept.data, need, bins, amax).start_gather(grad)
 
     def transposed_parcel(
-        self, weight: Tensor, need: Need | None, bins: Tensor | None, amax: Tensor | None = None
+        self,
+        weight: Tensor,
+        need: OperandSpec | None,
+        bins: Tensor | None,
+        amax: Tensor | None = None,
     ) -> Parcel:
         cut = dataclasses.replace(self.stored, dim=1 - self.stored.dim)
         return Parcel(weight.mT, cut, need, bins, amax)
@@ -83,7 +91,7 @@ class MeshRoute(Route):
     def grad_weight(self, grad: Tensor) -> Callable[[], Tensor]:
         return wire.start_scatter(grad, self.stored)
 
-    def whole_amax(self, name: str, *needs: Need | None) -> WholeAmax:
+    def whole_amax(self, name: str, *needs: OperandSpec | None) -> WholeAmax:
         is_part = self.tp.size > 1 and (self.style, name) in (("row", "x"), ("column", "grad"))
         wanted = [need for need in needs if need is not None]
         if not is_part or not wanted or not all(map(_depends_on_whole, wanted)):
@@ -91,12 +99,12 @@ class MeshRoute(Route):
         return lambda x: agree([ops.amax(x, list(blocks.TENSOR), wanted[0].triton)], self.tp)[0]
 
 
-def _depends_on_whole(need: Need) -> bool:
+def _depends_on_whole(need: OperandSpec) -> bool:
     """With powers of two, a part's own scale gives the same values, but for less underflow."""
     return need.cast.block == blocks.TENSOR and not need.cast.power_of_two
 
 
-Weight = tuple[MeshRoute, Tensor, Need | None, Need | None, Tensor | None]
+Weight = tuple[MeshRoute, Tensor, OperandSpec | None, OperandSpec | None, Tensor | None]
 
 
 def weight_amaxes(weights: list[Weight]) -> list[tuple[Tensor | None, Tensor | None]]:
@@ -136,17 +144,17 @@ def weight_amaxes(weights: list[Weight]) -> list[tuple[Tensor | None, Tensor | N
     return results
 
 
-def _same_blocks(need: Need | None, later: Need | None) -> bool:
+def _same_blocks(need: OperandSpec | None, later: OperandSpec | None) -> bool:
     """Whether the cast of a transpose has the scales of the first cast."""
     return need is not None and later is not None and later.cast == need.cast.transposed
 
 
-def travels_in_fp8(need: Need) -> bool:
+def travels_in_fp8(need: OperandSpec) -> bool:
     """Whether tokens can be cast before they are gathered: no block may span some of them."""
     return need.cast.block == blocks.TENSOR or need.cast.block[0] == 1
 
 
-def can_recast(need: Need, later: Need | None) -> bool:
+def can_recast(need: OperandSpec, later: OperandSpec | None) -> bool:
     """Whether FP8 values can serve for the `later` cast of their transpose, to save a gather.
 
     From one power of two to another, only what underflowed the first time is lost.
@@ -155,7 +163,7 @@ def can_recast(need: Need, later: Need | None) -> bool:
 
 
 def gather_tokens(
-    piece: Tensor, tokens: Cut, need: Need, bins: Tensor | None
+    piece: Tensor, tokens: Cut, need: OperandSpec, bins: Tensor | None
 ) -> tuple[Operand, Tensor | None]:
     """Every token as a row of FP8, and the amax if there is one scale."""
     block = need.cast.block

@@ -87,6 +87,25 @@ class Arrangement:
             )
         if blocks:
             _mix_in(self.skeleton, mixins.Root, fp8_blocks=tuple(blocks))
+        for layer in self.skeleton.modules():
+            followers = getattr(layer, "fp8_followers", ())
+            if followers and not self._run_alike([layer, *followers], blocks):
+                vars(layer)["fp8_followers"] = ()
+
+    def _run_alike(self, layers: list[Any], blocks: list[nn.Module]) -> bool:
+        """Whether layers that share an input get the same tensor, and their weights at once."""
+        if not any(layer in self.linears.values() for layer in layers):
+            return True
+        styles = {
+            layer.fp8_place[-1] if layer in self.linears.values() else None for layer in layers
+        }
+        gathers = any(
+            set(layers) <= set(getattr(m, "fp8_columns", ())) for m in self.skeleton.modules()
+        )
+        whole = styles == {""} or (
+            styles == {"column"} and (gathers or not self.plan.sequence_parallel)
+        )
+        return whole and not any(layer in blocks for layer in layers)
 
     def _blocks(
         self, name: str, module: nn.Module, recomputed: list[str], listed: bool = False

@@ -36,7 +36,9 @@ class MeshLinear:
         if bias is not None and self.fp8_rows is not None:
             bias = bias.narrow(0, *self.fp8_rows)
         input, *casts = self.gathered(input, [self])
-        return add_bias(mesh_linear(input, self.placed(), self.fp8_scope, casts), bias)
+        followers = [(other.fp8_sibling, other.placed()) for other in self.fp8_followers]
+        y = mesh_linear(input, self.placed(), self.fp8_scope, casts, self.fp8_sibling, followers)
+        return add_bias(y, bias)
 
     def gated(self: Any, x: Tensor, up: Any, down: Any) -> Tensor:
         x, *casts = self.gathered(x, [self, up])

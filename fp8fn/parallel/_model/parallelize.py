@@ -50,6 +50,7 @@ def parallelize(
     plan: Mapping[str, str] | None = None,
     fp8_ring: bool = False,
     fuse: bool = True,
+    compile: Globs = (),
 ) -> "Parallelized":
     """`transform`, with parameters and work cut over `mesh`. Every rank passes the same module.
 
@@ -75,7 +76,7 @@ def parallelize(
     and `batch_spec` for the batch.
     """
     selection = select(module, recipe, skip, remat)
-    return Parallelized(module, mesh, *selection, training, plan, fp8_ring, fuse)
+    return Parallelized(module, mesh, *selection, training, plan, fp8_ring, fuse, compile)
 
 
 def check_mesh(module: nn.Module, *, plan: Mapping[str, str] | None = None, **sizes: int) -> None:
@@ -120,12 +121,13 @@ class Parallelized(Transformed):
         plan: Mapping[str, str] | None,
         fp8_ring: bool,
         fuse: bool = True,
+        compile: Globs = (),
     ) -> None:
         axes = {axis[0]: axis for axis in axes_of("parallelize", mesh)}
         dp, tp = axes.get("dp", ALONE), axes.get("tp", ALONE)
         assignment = _assign(module, plan, {name: axis[1] for name, axis in axes.items()}, tp[2])
         self._cuts = (assignment, dp, tp)
-        super().__init__(module, recipe, reasons, recomputed, training, fuse)
+        super().__init__(module, recipe, reasons, recomputed, training, fuse, compile)
 
         self.mesh = mesh
         self.specs = _specs(module, assignment, dp[1] > 1)

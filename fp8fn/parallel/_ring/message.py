@@ -6,12 +6,16 @@ another and the values do not depend on the number of ranks. A state gives one s
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fp8fn.kernels import blocks, ops
 from fp8fn.kernels.attention.zigzag import Share
+from fp8fn.kernels.cast.prepare import prepare
+from fp8fn.kernels.cast.specs import OperandSpec
+from fp8fn.kernels.formats import Cast
 from fp8fn.kernels.ops import operator
 from fp8fn.kernels.targets import target_of
 from fp8fn.parallel._comm.mesh import Axis
@@ -39,13 +43,14 @@ def _fake_encode(kv: Tensor, bins: list[Tensor], *_: object) -> Tensor:
 
 @operator(_fake_encode)
 def encode_message(kv: Tensor, bins: list[Tensor], amaxes: list[Tensor], triton: bool) -> Tensor:
-    block = list(blocks.TENSOR if bins else blocks.ROW)
+    cast = Cast(_DATA, blocks.TENSOR if bins else blocks.ROW, power_of_two=True)
+    spec = OperandSpec(cast, stored=True, vendor=False, triton=triton)
     datas, scales = [], []
     for i, x in enumerate(kv.flatten(1, 3)):
         state, amax = (bins[i], amaxes[i]) if bins else (None, None)
-        _, data, scale = ops.cast(x, _DATA, True, block, [ops.ROW_MAJOR], state, amax, triton)
-        datas.append(data)
-        scales.append(scale.to(_SCALE))
+        operand: Any = prepare(x, spec, None, state, amax).straight
+        datas.append(operand.data)
+        scales.append(operand.scale.to(_SCALE))
     return torch.cat([x.view(torch.uint8).flatten() for x in datas + scales])
 
 

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8fn._autodiff.functions import Final, PerExample, after
+from fp8fn._autodiff.functions import Final, PerExample
 from fp8fn.kernels.attention.hop import attend, attend_backward
 from fp8fn.kernels.attention.zigzag import Band, Share
 from fp8fn.kernels.cast.fusible import is_traced
+from fp8fn.kernels.ops import after
 from fp8fn.parallel._comm import wire
 from fp8fn.parallel._comm.mesh import Axis
 from fp8fn.parallel._ring.message import decode_message, pack

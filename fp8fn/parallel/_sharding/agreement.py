@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8fn._autodiff.functions import after
 from fp8fn._checks import some
 from fp8fn._internals import in_graph
+from fp8fn.kernels.ops import after
 from fp8fn.parallel._comm import wire
 from fp8fn.parallel._comm.linear_maps import LinearMap
 from fp8fn.parallel._comm.mesh import Axis, AxisConstants

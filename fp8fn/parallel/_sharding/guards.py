@@ -1,28 +1,10 @@
 """Refusing gradients that `shard_map` would not make right."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
-
 from torch import Tensor
 
+from fp8fn._autodiff.functions import reaches_a_leaf
 from fp8fn._autodiff.replay import is_later_run
 from fp8fn._internals import in_graph, is_tracked, levels
-
-
-def reaches_a_leaf(tensors: Sequence[Tensor], is_border: Callable[[Any], bool]) -> bool:
-    """Whether autograd can get from `tensors` to a leaf without passing a border node."""
-    nodes: list[Any] = [x.grad_fn for x in tensors if x.requires_grad]
-    if None in nodes:
-        return True
-    seen = {None}
-    while nodes:
-        node = nodes.pop()
-        if node not in seen and not is_border(node):
-            seen.add(node)
-            if not node.next_functions:
-                return True
-            nodes += [earlier for earlier, _ in node.next_functions]
-    return False
 
 
 @in_graph

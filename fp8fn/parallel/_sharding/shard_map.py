@@ -16,13 +16,12 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from fp8fn._autodiff.functions import PerExample
+from fp8fn._autodiff.functions import PerExample, reaches_a_leaf
 from fp8fn._autodiff.replay import ENCLOSING
 from fp8fn._internals import in_graph, is_tracked, levels
 from fp8fn.parallel._comm import wire
 from fp8fn.parallel._comm.mesh import Axis, AxisConstants, axes_of
 from fp8fn.parallel._sharding import agreement
-from fp8fn.parallel._sharding.guards import reaches_a_leaf
 from fp8fn.parallel._sharding.specs import match, omitted
 
 Omitted = Sequence[tuple[AxisConstants, ...]]

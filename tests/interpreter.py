@@ -27,6 +27,8 @@ def convert_float(data, source, target, rounding):
 def interpreter(monkeypatch):
     module = pytest.importorskip("triton.runtime.interpreter")
     monkeypatch.setattr(module, "_convert_float", convert_float)
+    program = pytest.importorskip("fp8fn.kernels.triton.program")
+    program._plan.cache_clear()  # plans hold whatever an earlier test had patched
     patch_tensor = module._patch_lang_tensor
 
     def with_loop_bounds(tensor, scope):  # Triton 3.6 needs a conversion that NumPy 2.4 dropped

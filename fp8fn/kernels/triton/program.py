@@ -1,0 +1,119 @@
+"""Launches that are planned once for their tensors' layouts. A call only allocates and launches.
+
+A planner gets meta tensors in place of the inputs, makes meta tensors for the results, and says
+which launches fill them. The first call of each launch goes through Triton's own launcher, which
+compiles and specialises it. Later calls hand the compiled kernel its pointers.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8fn.kernels.targets import Target, target_of
+from fp8fn.kernels.triton import launch
+from fp8fn.kernels.triton.launch import Launch
+
+
+class Step(NamedTuple):
+    """The arguments of `launch.run`. Tensors must be the inputs or the results, or their views."""
+
+    launch: Launch
+    reads: list[Tensor]
+    writes: list[Tensor]
+    flops: int = 0
+
+
+class Blueprint(NamedTuple):
+    """What a planner returns. The first `zeroed` results start as zeros."""
+
+    results: list[Tensor]
+    steps: list[Step]
+    zeroed: int = 0
+
+
+Planner = Callable[[Any, list[Tensor], torch.device], Blueprint]
+
+
+def run(planner: Planner, static: Hashable, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The results of `planner(static, inputs, device)`, which is called once for each layout."""
+    device = inputs[0].device
+    # Triton specialises a kernel on its pointers' alignment.
+    layouts = [(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16) for x in inputs]
+    return _plan(planner, static, target_of(device), *layouts)(inputs)
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(planner: Planner, static: Hashable, target: Target, *layouts: Any) -> "_Program":
+    inputs = [
+        torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        for shape, strides, dtype, _, _ in layouts
+    ]
+    device = layouts[0][3]
+    return _Program(inputs, planner(static, inputs, device), device)
+
+
+class _Program:
+    def __init__(self, inputs: list[Tensor], blueprint: Blueprint, device: torch.device) -> None:
+        self.device, self.steps = device, blueprint.steps
+        self.indices = {x.untyped_storage(): i for i, x in enumerate([*inputs, *blueprint.results])}
+        self.makers = [
+            functools.partial(torch.zeros, x.shape, dtype=x.dtype, device=device)
+            if index < blueprint.zeroed
+            else functools.partial(
+                torch.empty_strided, x.shape, x.stride(), dtype=x.dtype, device=device
+            )
+            for index, x in enumerate(blueprint.results)
+        ]
+        self.launchers: list[tuple[Any, Callable[[list[int]], Any]]] | None = None
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        results = [make() for make in self.makers]
+        tensors = [*inputs, *results]
+        if self.launchers is None or launch.is_forced():
+            self._launch_by_triton(tensors)
+            return results
+        pointers = [x.data_ptr() for x in tensors]
+        with torch.cuda.device(self.device.index):
+            for start, arguments in self.launchers:
+                start(*arguments(pointers))
+        return results
+
+    def _launch_by_triton(self, tensors: list[Tensor]) -> None:
+        def real(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                base = tensors[self.indices[value.untyped_storage()]].view(value.dtype)
+                start = base.storage_offset() + value.storage_offset()
+                return base.as_strided(value.shape, value.stride(), start)
+            if not isinstance(value, (tuple, list)):
+                return value
+            return getattr(value, "_make", type(value))(map(real, value))
+
+        launchers = []
+        for call, reads, writes, flops in self.steps:
+            actual = call._replace(args=real(call.args))
+            if settled := launch.run(actual, tensors[0], real(reads), real(writes), flops):
+                start, tile = settled
+                launchers.append((start, self._filler((*call.args, tile.rows, tile.cols))))
+        if len(launchers) == len(self.steps):
+            self.launchers = launchers  # type: ignore[assignment]
+
+    def _filler(self, value: Any) -> Callable[[list[int]], Any] | None:
+        """A function that puts addresses in place of the tensors in `value`, if it has any."""
+        if isinstance(value, Tensor):
+            index = self.indices[value.untyped_storage()]
+            offset = value.storage_offset() * value.itemsize
+            return lambda pointers: pointers[index] + offset
+        if not isinstance(value, tuple):
+            return None
+        holes = [(i, fill) for i, item in enumerate(value) if (fill := self._filler(item))]
+
+        def filled(pointers: list[int]) -> tuple[Any, ...]:
+            items = list(value)
+            for i, fill in holes:
+                items[i] = fill(pointers)
+            return tuple(items)
+
+        return filled if holes else None
