@@ -128,6 +128,15 @@ def fused_attention(kernel: str, *, backward: bool = False) -> Any:
     return getattr(torch.ops.aten, f"_scaled_dot_product_{name}{'_backward' * backward}").default
 
 
+def is_transforming() -> bool:
+    """Whether a function transform, such as `vmap` or `grad`, is active."""
+    return torch._C._are_functorch_transforms_active()
+
+
+# torch.optim.AdamW's fused kernel, on lists of tensors that it changes in place.
+fused_adamw_ = torch._fused_adamw_
+
+
 def reset_method(module: torch.nn.Module) -> Callable[[], Any] | None:
     """The method that initialises a module's own tensors. Attention modules keep it private."""
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)

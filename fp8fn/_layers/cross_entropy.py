@@ -1,5 +1,6 @@
 """A classifier's last layer and its cross-entropy, a few tokens at a time."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -34,7 +35,8 @@ def linear_cross_entropy(
     """The mean cross-entropy of `linear(x, weight, bias)`, or zero if every label is ignored.
 
     `x` is [..., K] and `labels` [...]. Only the logits of `chunk` tokens exist at a time: by
-    default an eighth of them, and at most 2,048. Under an FP8 `recipe`, no scale spans two chunks.
+    default an eighth of them, or a quarter in bf16 on a GPU, and at most 2,048. Under an FP8
+    `recipe`, no scale spans two chunks.
 
     Backward: the gradients are computed along with the loss, so no matmul runs twice.
 
@@ -89,8 +91,18 @@ def chunked_loss(
     inputs = (rows, weight, bias, *bins)
     needed = [t is not None and is_tracked(t) for t in inputs]
     dtype = torch.float64 if x.dtype == torch.float64 else autocast_dtype(x) or x.dtype
-    options = (to_text(from_constants(recipe)), dtype, ignore_index, chunk, needed)
+    options = (_as_text(_hashable(recipe)), dtype, ignore_index, chunk, needed)
     return _Loss.apply(options, *inputs, labels.reshape(-1), count)[0]
+
+
+def _hashable(constants: Any) -> Any:
+    """A compiled graph may hand tuples back as lists."""
+    return tuple(map(_hashable, constants)) if isinstance(constants, (tuple, list)) else constants
+
+
+@functools.cache
+def _as_text(recipe: tuple[Any, ...]) -> str:
+    return to_text(from_constants(recipe))
 
 
 class _Loss(PerExample):
@@ -119,5 +131,10 @@ class _LossGradients(Final):
     @staticmethod
     def forward(dtypes: Any, factor: Tensor, anchor: Tensor, *grads: Any) -> tuple[Any, ...]:
         pairs = zip(grads, dtypes, strict=False)
-        scaled = [None if grad is None else (grad * factor).to(dtype) for grad, dtype in pairs]
+        scaled = [None if grad is None else _scaled(grad, factor, dtype) for grad, dtype in pairs]
         return *scaled, *(None if seen is None else seen.clone() for seen in grads[3:])
+
+
+def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """grad * factor in `dtype`, which on a GPU is one kernel."""
+    return torch.mul(grad, factor, out=torch.empty_like(grad, dtype=dtype))

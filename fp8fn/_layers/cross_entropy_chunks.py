@@ -3,22 +3,24 @@
 It is one operator, or a compiler would fuse the sums over chunks and so keep every chunk's terms.
 """
 
+import functools
 import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fp8fn._layers.plan import make_plan
-from fp8fn._recipe import from_text
+from fp8fn._layers.plan import Plan, make_plan
+from fp8fn._recipe import from_text, quantizes
 from fp8fn.kernels import ops, scales
 from fp8fn.kernels.formats import wide
 from fp8fn.kernels.gemm.matmul import Operand, prepare
-from fp8fn.kernels.targets import target_of
+from fp8fn.kernels.softmax_gradient import Labels, softmax_gradient
+from fp8fn.kernels.targets import Target, target_of
 
 # By default a chunk is an eighth of the tokens, up to a number that keeps a GPU's matmuls busy.
-_CHUNKS, _MOST_TOKENS = 8, 2048
+# Where bf16 logits become their own gradient, twice as many take less memory than that.
+_CHUNKS, _CHUNKS_IN_PLACE, _MOST_TOKENS = 8, 4, 2048
 
 
 def _for_gradient(dtype: torch.dtype) -> torch.dtype:
@@ -26,7 +28,7 @@ def _for_gradient(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype == torch.float16 else dtype
 
 
-def _zeros(x: Tensor, weight: Tensor, dtype: torch.dtype, needed: list[bool]) -> list[Any]:
+def _empty(x: Tensor, weight: Tensor, dtype: torch.dtype, needed: list[bool]) -> list[Any]:
     """The loss, and each of the six gradients or None."""
     kinds = [
         (x.shape, _for_gradient(x.dtype)),
@@ -35,15 +37,15 @@ def _zeros(x: Tensor, weight: Tensor, dtype: torch.dtype, needed: list[bool]) ->
         *[((scales.BINS,), torch.float32)] * 3,
     ]
     grads = [
-        x.new_zeros(shape, dtype=kind) if need else None
+        x.new_empty(shape, dtype=kind) if need else None
         for (shape, kind), need in zip(kinds, needed, strict=True)
     ]
-    return [x.new_zeros((), dtype=wide(dtype)), *grads]
+    return [x.new_empty((), dtype=wide(dtype)), *grads]
 
 
 def _fake(x: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
     *_, dtype, _, _, needed = rest
-    return [result for result in _zeros(x, weight, dtype, needed) if result is not None]
+    return [result for result in _empty(x, weight, dtype, needed) if result is not None]
 
 
 @ops.operator(_fake)
@@ -63,58 +65,94 @@ def cross_entropy(
     needed: list[bool],
 ) -> list[Tensor]:
     """The loss, and those that are `needed` of the gradients of the first six arguments."""
-    plan = make_plan(from_text(recipe), target_of(x.device))
-    need_x, need_weight, _, _, _, observe_grad = needed
-    results = _zeros(x, weight, dtype, needed)
-    total, grad_x, grad_weight, grad_bias, seen_x, seen_weight, seen_grad = results
-    share = count.clamp_min(1).to(total.dtype).reciprocal()
+    plan = _plan(recipe, target_of(x.device))
+    need_x, need_weight, _, observe_x, observe_weight, observe_grad = needed
+    results = _empty(x, weight, dtype, needed)
+    total, grad_x, grad_weight, grad_bias, *observations = results
+    seen_x, seen_weight, seen_grad = seen = [], [], []  # type: ignore[var-annotated]
+    losses, labels = total.new_empty(len(x)), labels.contiguous()
     dtypes = (_for_gradient(x.dtype), _for_gradient(dtype))
+    fp8_grad_x = need_x and plan.grad_input.a is not None
+    fp8_grad_weight = need_weight and plan.grad_weight.a is not None
 
-    if plan.forward.b is None:  # converted once, and not in each matmul
+    # Converted once, and not in each matmul.
+    bias = None if bias is None else bias.to(dtype)
+    if plan.forward.b is None:
         weight = weight.to(dtype).to(wide(dtype) if x.is_cpu else dtype)
+        x = x.to(dtype)
     later = plan.grad_input.b if need_x else None
     cast_weight, cast_weight_t, amax = prepare(weight, plan.forward.b, later, weight_bins)
-    _observe(seen_weight, amax, plan.recipe.weight_dtype)
-    weight_t = (lambda: cast_weight_t or Operand(weight.mT)) if need_x else None
+    if observe_weight and amax is not None:
+        seen_weight.append(ops.observe(amax, plan.recipe.weight_dtype))
+    weight_t = (lambda: cast_weight_t or Operand(weight.mT)) if fp8_grad_x else None
 
     def add_chunk(tokens: slice) -> None:
-        rows = x[tokens].to(dtype) if plan.forward.a is None else x[tokens]
+        rows, first = x[tokens], tokens.start == 0
         later = plan.grad_weight.b if need_weight else None
-        cast_x, cast_x_t, amax = prepare(rows, plan.forward.a, later, x_bins)
+        cast_x, x_t, amax = prepare(rows, plan.forward.a, later, x_bins)
         y = plan.output(cast_x or Operand(rows), cast_weight or Operand(weight), dtype)
-        y = y if bias is None else y.add_(bias.to(dtype))
-        y = y.log_softmax(-1, dtype=total.dtype)
-        total.add_(F.nll_loss(y, labels[tokens], ignore_index=ignore_index, reduction="sum"))
-        if not any(needed):
+        targets = Labels(labels[tokens], ignore_index, count)
+        grad = softmax_gradient(
+            y, bias, targets, losses[tokens], dtypes[1] if any(needed) else None
+        )
+        del y
+        if grad is None:
             return
-        y = _gradient_(y, labels[tokens], ignore_index, share).to(dtypes[1])
-        x_t = (cast_x_t or Operand(rows.mT)) if need_weight else None
-        of_x, of_weight, seen = plan.gradients(y, weight_t, x_t, dtypes, grad_bins, observe_grad)
-        if need_x:
-            grad_x[tokens] = of_x
-        if need_weight:
-            grad_weight.add_(of_weight)
+        if fp8_grad_x or fp8_grad_weight or observe_grad:
+            # An FP8 GEMM has no beta in torch, so its result is added in a pass of its own.
+            of_x, of_weight, observed = plan.gradients(
+                grad, weight_t, x_t, dtypes, grad_bins, observe_grad
+            )
+            _store(grad_x[tokens] if fp8_grad_x else None, of_x, overwrite=True)
+            _store(grad_weight, of_weight, overwrite=first)
+            seen_grad.extend([] if observed is None else [observed])
+        if need_x and not fp8_grad_x:
+            _multiply_into(grad_x[tokens], grad, weight, plan.target, overwrite=True)
+        if need_weight and not fp8_grad_weight:
+            _multiply_into(grad_weight, grad.mT, rows, plan.target, overwrite=first)
         if grad_bias is not None:
-            grad_bias.add_(y.sum(0, dtype=grad_bias.dtype))
-        if observe_grad:
-            seen_grad.add_(seen)
-        _observe(seen_x, amax, plan.recipe.input_dtype)
+            _store(grad_bias, grad.sum(0, dtype=grad_bias.dtype), overwrite=first)
+        if observe_x and amax is not None:
+            seen_x.append(ops.observe(amax, plan.recipe.input_dtype))
 
-    chunk = chunk or min(max(math.ceil(len(x) / _CHUNKS), 1), _MOST_TOKENS)
+    chunk = chunk or _default_chunk(len(x), plan, dtype)
     for start in range(0, len(x), chunk):
         add_chunk(slice(start, start + chunk))
-    total.mul_(share)
+    torch.sum(losses, 0, out=total)
+    for unwritten in () if len(x) else (grad_weight, grad_bias):
+        _store(unwritten, total, overwrite=True)  # the sum of no losses is zero
+    for out, each in zip(observations, seen, strict=True):
+        if out is not None:
+            torch.sum(torch.stack(each) if each else out.new_empty(0, len(out)), 0, out=out)
     return [result for result in results if result is not None]
 
 
-def _gradient_(log_chances: Tensor, labels: Tensor, ignore_index: int, share: Tensor) -> Tensor:
-    """The gradient of the logits, written over their log-softmax."""
-    counted = (labels != ignore_index).unsqueeze(1)
-    chances = log_chances.exp_()
-    chances.scatter_add_(1, labels.unsqueeze(1) * counted, -counted.to(chances.dtype))
-    return chances.mul_(counted * share)
+@functools.cache
+def _plan(recipe: str, target: Target) -> Plan:
+    return make_plan(from_text(recipe), target)
 
 
-def _observe(counts: Tensor | None, amax: Tensor | None, dtype: torch.dtype) -> None:
-    if counts is not None and amax is not None:
-        counts += ops.observe(amax, dtype)
+def _default_chunk(tokens: int, plan: Plan, dtype: torch.dtype) -> int:
+    in_place = plan.target.plain_triton and dtype == torch.bfloat16 and not quantizes(plan.recipe)
+    chunks = _CHUNKS_IN_PLACE if in_place else _CHUNKS
+    return min(max(math.ceil(tokens / chunks), 1), _MOST_TOKENS)
+
+
+def _store(out: Tensor | None, term: Tensor | None, *, overwrite: bool) -> None:
+    if out is not None and term is not None:
+        (out.copy_ if overwrite else out.add_)(term)
+
+
+def _multiply_into(out: Tensor, a: Tensor, b: Tensor, target: Target, *, overwrite: bool) -> None:
+    """out = a @ b, or out += a @ b, inside the GEMM wherever that can give the dtype of `out`."""
+    dtype = wide(a.dtype) if a.is_cpu else a.dtype  # see `ops.matmul`
+    a, b = a.to(dtype), b.to(dtype)
+    widens = dtype == torch.bfloat16 and out.dtype == torch.float32 and target.sm >= 80
+    options: dict[str, Any] = {"out_dtype": out.dtype} if widens else {}
+    if dtype != out.dtype and not widens:
+        product = torch.mm(a, b, out=a.new_empty(out.shape))  # out= escapes autocast
+        _store(out, product, overwrite=overwrite)
+    elif overwrite:
+        torch.mm(a, b, **options, out=out)
+    else:
+        torch.addmm(out, a, b, **options, out=out)

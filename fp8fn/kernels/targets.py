@@ -43,6 +43,7 @@ class Target:
     formats: tuple[torch.dtype, torch.dtype] = STANDARD
     triton: bool = False
     sm: int = 0
+    plain_triton: bool = False  # for the kernels that touch no FP8, which sm80 runs too
 
     def gemm(self, a: Cast, b: Cast) -> str | None:
         """The GEMM for A [M, K] times the transpose of B [N, K], or None if there is none.
@@ -87,7 +88,8 @@ def nvidia(sm: int, *, cuda: tuple[int, int] = (13, 0), triton: bool = True) -> 
         gemms += ("1x128 by 128x128", "1x128")
     if sm >= 100:
         gemms += ("mx",)
-    return Target(f"sm{sm}", gemms, triton=triton and sm >= 89, sm=sm)
+    plain = triton and sm >= 80
+    return Target(f"sm{sm}", gemms, triton=triton and sm >= 89, sm=sm, plain_triton=plain)
 
 
 def amd(arch: str) -> Target:
