@@ -93,9 +93,9 @@ def make_step(
     def update(old: Training, loss: Tensor, grads: Any, observed: Any) -> tuple[Training, Tensor]:
         norm = parallel.global_norm(grads, model.specs, model.mesh)
         skip = ~(loss.isfinite() & norm.isfinite())
-        grads, _ = optim.clip_by_global_norm(grads, MAX_GRAD_NORM, norm=norm)
+        factor = optim.clip_factor(norm, MAX_GRAD_NORM)
         params, opt_state = optimizer.update(
-            old.params, grads, old.opt_state, skip=skip, donate=True
+            old.params, grads, old.opt_state, grad_factor=factor, skip=skip, donate=True
         )
         state = optim.where(skip, old.state, fp8fn.update_state(old.state, observed))
         return Training(params, state, opt_state), norm

@@ -190,8 +190,8 @@ def _run_step(model: Transformed, tokens: Tensor, gpu: GPU, *, chunked: bool) ->
 
     def step(params: Tensors, state: Any, opt_state: Any, tokens: Tensor) -> Any:
         value, (grads, observed) = value_and_grad(mapped, (0, 1))(params, state, tokens)
-        grads, _ = optim.clip_by_global_norm(grads, 1.0, norm=norm_of(grads))
-        updated = optimizer.update(params, grads, opt_state, donate=True)
+        factor = optim.clip_factor(norm_of(grads), 1.0)
+        updated = optimizer.update(params, grads, opt_state, grad_factor=factor, donate=True)
         return value, updated, update_state(state, observed)
 
     return run(step, (params, state, optimizer.init(params), tokens), gpu)

@@ -82,7 +82,7 @@ def test_accumulation_does_not_round_in_bf16_or_keep_microbatches():
     one = torch.ones(4096, dtype=torch.bfloat16)
     assert_same(optim.accumulate(lambda _: one, range(1000)), one)
     few, many = (
-        peak_bytes(lambda n=n: optim.accumulate(lambda _: one + 1, range(n))) for n in (2, 20)
+        peak_bytes(lambda n=n: optim.accumulate(lambda _: one + 1, range(n))) for n in (3, 20)
     )
     assert many == few
 

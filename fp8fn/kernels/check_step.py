@@ -1,0 +1,88 @@
+"""Running the Triton kernels of the loss and the optimizer against their references."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from fp8fn.kernels import adamw, sums
+from fp8fn.kernels import softmax_gradient as softmax
+from fp8fn.kernels.targets import target_of
+
+Draw = Callable[..., Tensor]
+_Pairs = Iterator[tuple[Tensor, Tensor]]
+
+# A result that differs in fp32's last bits is now and then rounded to its neighbour in bf16.
+_TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2e-3}
+
+
+def check_step_kernels(device: torch.device) -> list[tuple[str, str, float, bool]]:
+    """The fields of a `KernelCheck` for each. There are none where Triton does not run."""
+    if not target_of(device).plain_triton:
+        return []
+    generator, rows = torch.Generator().manual_seed(0), []
+
+    def draw(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.randn(shape, generator=generator, device="cpu").to(dtype)
+
+    kernels = {"softmax gradient": _softmax, "AdamW": _adamw, "sums of gradients": _sums}
+    for name, pairs in kernels.items():
+        with torch.no_grad():
+            errors = [(_error(a, b), _TOLERANCES[b.dtype]) for a, b in pairs(draw, device)]
+        ok = all(error <= tolerance for error, tolerance in errors)
+        rows.append((name, "the same in plain torch", max(errors)[0], ok))
+    return rows
+
+
+def _softmax(draw: Draw, device: torch.device) -> _Pairs:
+    for classes, has_bias in ((1531, True), (40000, False)):  # ragged, and of several tiles
+        logits = 4 * draw(5, classes, dtype=torch.bfloat16)
+        bias = draw(classes, dtype=torch.bfloat16) if has_bias else None
+        logits[0, :1100], logits[1, -2] = -math.inf, math.nan
+        labels = torch.tensor([classes - 1, 0, -100, 0, 1200], device="cpu")
+        results = []
+        for f, where in ((softmax.softmax_gradient, device), (softmax.reference, logits.device)):
+            there = softmax.Labels(labels.to(where), -100, torch.tensor(4, device=where))
+            losses, shift = torch.empty(5, device=where), None if bias is None else bias.to(where)
+            gradient = f(logits.to(where, copy=True), shift, there, losses, logits.dtype)
+            assert gradient is not None
+            results.append((losses, gradient))
+        yield from zip(*results, strict=True)
+
+
+def _adamw(draw: Draw, device: torch.device) -> _Pairs:
+    leaves = [
+        (draw(48, 160), draw(48, 160), draw(48, 160), draw(48, 160).square()),
+        (draw(37, 91, dtype=torch.bfloat16), draw(91, 37).mT, draw(37, 91), draw(37, 91).square()),
+    ]
+    for skip, donate in ((False, False), (False, True), (True, True)):
+        results = []
+        for f, where in ((adamw.update, device), (adamw.reference, torch.device("cpu"))):
+            step, lr, factor, skipped = (torch.tensor(x, device=where) for x in (2, 0.1, 0.5, skip))
+            settings = adamw.Settings(step, lr, (0.9, 0.999), 1e-8, 0.1, factor, skipped, donate)
+            copies = [_copies(leaf, where) for leaf in leaves]
+            updated, step = f([adamw.Leaf(p, g, m, s, True) for p, g, m, s in copies], settings)
+            results.append([step.float(), *(x for three in updated for x in three)])
+        yield from zip(*results, strict=True)
+
+
+def _sums(draw: Draw, device: torch.device) -> _Pairs:
+    tensors = [draw(96, 128), draw(96, 128, dtype=torch.bfloat16), draw(37, 91), draw(16)]
+    there = _copies(tensors, device)
+    yield sums.sum_of_squares(there), torch.stack([x.float().square().sum() for x in tensors]).sum()
+    mean = sums.weighted_sum(there[:2], (3, 2), 5, torch.float32)
+    yield mean, sums.weighted_sum_reference(tensors[:2], (3, 2), 5)
+
+
+def _copies(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    return [x.to(device, copy=True) for x in tensors]
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    """Relative, in norm, and infinite if the two disagree about which values are finite."""
+    actual, expected, finite = actual.cpu().double(), expected.double(), expected.isfinite()
+    if not torch.equal(actual.isfinite(), finite):
+        return math.inf
+    difference = (actual - expected)[finite].norm()
+    return float(difference / expected[finite].norm()) if difference else 0.0

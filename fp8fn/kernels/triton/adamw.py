@@ -1,0 +1,96 @@
+"""AdamW in one launch for the step's coefficients, and one for each parameter."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fp8fn.kernels.adamw import Leaf, Settings, Updated
+from fp8fn.kernels.triton import elements, launch
+from fp8fn.kernels.triton.elements import Value, indices, locate, read
+from fp8fn.kernels.triton.launch import Candidate, Launch
+
+# The places of the coefficients.
+_STEP_SIZE, _CORRECTION, _SHRINK, _FACTOR, _SKIP = map(tl.constexpr, range(5))
+
+
+@triton.jit
+def _debias(log_beta: Value, step: Value) -> Value:
+    """1 - beta^step. An argument is fp32, which is too coarse for beta but not for its log."""
+    return (1 - tl.exp(tl.cast(log_beta, tl.float64) * step.to(tl.float64))).to(tl.float32)
+
+
+@triton.jit
+def coefficients_kernel(
+    step: Value, new_step: Value, out: Value, log_beta1: Value, log_beta2: Value,
+    weight_decay: Value, lr: Value, LR: tl.constexpr, factor: Value, FACTOR: tl.constexpr,
+    skip: Value, SKIP: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    done, rate, skipped = tl.load(step), read(lr, LR), read(skip, SKIP)
+    tl.store(out + _STEP_SIZE, tl.div_rn(rate, _debias(log_beta1, done + 1)))
+    tl.store(out + _CORRECTION, tl.sqrt_rn(_debias(log_beta2, done + 1)))
+    tl.store(out + _SHRINK, 1 - rate * weight_decay)
+    tl.store(out + _FACTOR, read(factor, FACTOR))
+    tl.store(out + _SKIP, skipped)
+    tl.store(new_step, tl.where(skipped != 0, done, done + 1))
+
+
+@triton.jit
+def adamw_kernel(
+    param_at: Value, grad_at: Value, mean_at: Value, square_at: Value, new_param_at: Value,
+    new_mean_at: Value, new_square_at: Value, shape: Value, size: Value, coefficients: Value,
+    beta1: Value, rest1: Value, beta2: Value, rest2: Value, eps: Value, DECAYS: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The results may be in the memory of the old values. `rest1` is 1 - beta1."""
+    index, mask = indices(size, TILE_COLS)
+    old_param = tl.load(locate(param_at, index, shape), mask)
+    old_mean = tl.load(locate(mean_at, index, shape), mask)
+    old_square = tl.load(locate(square_at, index, shape), mask)
+    grad = tl.load(locate(grad_at, index, shape), mask).to(tl.float32)
+
+    grad *= tl.load(coefficients + _FACTOR)
+    mean = old_mean * beta1 + grad * rest1
+    square = old_square * beta2 + grad * rest2 * grad
+    param = old_param.to(tl.float32)
+    if DECAYS:
+        param *= tl.load(coefficients + _SHRINK)
+    root = tl.div_rn(tl.sqrt_rn(square), tl.load(coefficients + _CORRECTION))
+    param -= tl.div_rn(tl.load(coefficients + _STEP_SIZE) * mean, root + eps)
+
+    skip = tl.load(coefficients + _SKIP) != 0
+    param = tl.where(skip, old_param, param.to(old_param.dtype))
+    tl.store(locate(new_param_at, index, shape), param, mask)
+    tl.store(locate(new_mean_at, index, shape), tl.where(skip, old_mean, mean), mask)
+    tl.store(locate(new_square_at, index, shape), tl.where(skip, old_square, square), mask)
+
+
+def begin(settings: Settings) -> tuple[Callable[[Leaf, Updated], None], Tensor]:
+    """A function that writes a leaf's update to given tensors, and the new count of steps."""
+    step, lr, (beta1, beta2), eps, weight_decay, factor, skip, donate = settings
+    new_step = step.detach() if donate else torch.empty_like(step)
+    coefficients = step.new_empty(5, dtype=torch.float32)
+    logs = [math.log(max(beta, 1e-30)) for beta in (beta1, beta2)]
+    scalars = (lr, 1.0 if factor is None else factor, 0.0 if skip is None else skip)
+    given = [arg for x in scalars for arg in elements.scalar(x, step.device)]
+    args = (step, new_step, coefficients, *logs, float(weight_decay), *given)
+    launch.run(
+        Launch("adamw_coefficients", coefficients_kernel, args, (1, 1), (Candidate(1, 1, 1),)),
+        step,
+        [step, *(x for x in given if isinstance(x, Tensor))],
+        [coefficients, new_step],
+    )
+    if donate:
+        torch.autograd.graph.increment_version(new_step)
+    numbers = [float(x) for x in (beta1, 1 - beta1, beta2, 1 - beta2, eps)]
+
+    def write(leaf: Leaf, out: Updated) -> None:
+        operands, shape = elements.operands([*leaf[:4], *out])
+        size, decays = leaf.param.numel(), tl.constexpr(leaf.decays)
+        args = (*operands, shape, size, coefficients, *numbers, decays)
+        elements.run("adamw", adamw_kernel, args, [*leaf[:4], coefficients], list(out))
+
+    return write, new_step
