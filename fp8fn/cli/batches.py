@@ -33,13 +33,18 @@ class Batch(NamedTuple):
         if len(mine.tokens) == 0:
             mine = self.split(ranks)[0]
             mine = mine._replace(labels=torch.full_like(mine.labels, IGNORED))
-        copy = {"copy": True, "memory_format": torch.contiguous_format}
-        return Batch(*(None if x is None else x.to(device, **copy) for x in mine))  # type: ignore[arg-type, call-overload]
+        return Batch(*(None if x is None else _copy(x, device) for x in mine))  # type: ignore[arg-type]
 
     @property
     def counted(self) -> int:
         """The number of labels that count."""
         return int((self.labels != IGNORED).sum())
+
+
+def _copy(x: Tensor, device: str) -> Tensor:
+    """A copy from pinned memory is queued like a kernel, so the host does not wait for the GPU."""
+    staged = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=device == "cuda").copy_(x)
+    return staged.to(device, non_blocking=True)
 
 
 class Batches:

@@ -31,7 +31,8 @@ def mean_loss(
     """The mean loss over `batch`, taken `at_once` sequences at a time."""
     loss = make_loss(model, chunked=chunked)
     parts = batch.split(math.ceil(len(batch.tokens) / at_once))
-    total = sum(float(loss(now.params, now.state, my_share(model, p))) * p.counted for p in parts)
+    losses = torch.stack([loss(now.params, now.state, my_share(model, part)) for part in parts])
+    total = sum(mean * part.counted for mean, part in zip(losses.tolist(), parts, strict=True))
     return total / max(batch.counted, 1)
 
 

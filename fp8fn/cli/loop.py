@@ -36,7 +36,7 @@ def train(
             _seed(options.seed, number)
             began = time.perf_counter()
             now, *results = step(now, job.batches[number - 1])
-            loss, norm = map(float, results)
+            loss, norm = torch.stack(results).tolist()  # the step's one wait for the GPU
             speed = options.batch_size * options.seq_len / (time.perf_counter() - began)
             skipped = not (math.isfinite(loss) and math.isfinite(norm))
             if metrics is not None:

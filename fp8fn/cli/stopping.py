@@ -42,5 +42,7 @@ class Stop:
     def requested(self, mesh: DeviceMesh) -> int:
         """The number of the signal that any rank got, or 0. Every rank must ask."""
         noted = self._note.read_bytes() if self._note and self._note.exists() else b""
-        mine = torch.tensor(max(self._signal, *noted, 0), device=mesh.device_type)
-        return int(parallel.pmax(mine, mesh))
+        mine = max(self._signal, *noted, 0)
+        if mesh.size() == 1:  # nobody to ask, so no wait for the GPU
+            return mine
+        return int(parallel.pmax(torch.full((), mine, device=mesh.device_type), mesh))
