@@ -152,16 +152,20 @@ def estimate(
 def benchmark(
     recipe: Annotated[
         list[str] | None,
-        Option(help="May be repeated.", show_default="delayed, tensorwise, rowwise and blockwise"),
+        Option(help="May be repeated.", show_default="rowwise, tensorwise, delayed and blockwise"),
     ] = None,
     compile: Annotated[
         bool | None, Option(help="Compile the layers.", show_default="on a GPU")
     ] = None,
     minutes: Annotated[float, Option(help="Build and compile nothing new after this long.")] = 7,
+    part: Annotated[
+        list[str] | None,
+        Option(help="step, block, casts or linears. May be repeated.", show_default="all"),
+    ] = None,
 ) -> None:
-    """Time casts, linear layers and a Llama block against bf16 and other FP8 libraries."""
+    """Time a training step and its parts against bf16 and other FP8 libraries."""
     with reporting_mistakes():
         with checking_flags():
-            lines = costs.benchmark(recipe, compile=compile, minutes=minutes)
+            lines = costs.benchmark(recipe, compile=compile, minutes=minutes, parts=part)
         for line in lines:
             typer.echo(line)

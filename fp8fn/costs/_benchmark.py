@@ -1,51 +1,71 @@
-"""Timing casts, linear layers and a block on this machine."""
+"""Timing a training step, a block, casts and linear layers on this machine."""
 
 import dataclasses
 import functools
+import gc
 import importlib.metadata
 import platform
-import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fp8fn._layers.plan import describe_kernels
 from fp8fn._recipe import Recipe, quantizes
-from fp8fn.costs import _workloads
+from fp8fn.costs import _steps, _workloads
 from fp8fn.costs._rivals import Rival, rivals
-from fp8fn.costs._workloads import BLOCK_TARGET, CAST_TARGET, LINEAR_TARGETS, Problem
+from fp8fn.costs._timing import ROUNDS, Run, host_seconds, measure
+from fp8fn.costs._workloads import BLOCK_TARGET, CAST_TARGET, LINEAR_TARGETS, STEP_TARGET, Problem
 
-Run = Callable[[], Any]
+# The most important first, since a deadline cuts from the end.
+_PARTS = ("step", "block", "casts", "linears")
+_RECIPES = ("rowwise", "tensorwise", "delayed", "blockwise")
 
-_WARM_UP, _ROUNDS = 3, 15
 _PACKAGES = ("torch", "triton", "transformers", "torchao", "transformer_engine")
 _FP8_NOISE = 0.2  # rounding to e5m2 and e4m3 leaves about 0.06 in each matmul
 _LATE = "not run: out of time"
 
 
 def benchmark(
-    recipes: Sequence[str] | None = None, *, compile: bool | None = None, minutes: float = 7
+    recipes: Sequence[str] | None = None,
+    *,
+    compile: bool | None = None,
+    minutes: float = 7,
+    parts: Sequence[str] | None = None,
 ) -> Iterator[str]:
     """The lines of a Markdown report, as they are measured.
 
     A GPU runs the shapes of Llama-3-8B against bf16, compiled. A CPU runs small ones against fp32,
-    and compiles only if asked. By default, the recipes are those that have a target on an H100.
-    Nothing new is built or compiled after `minutes`. It needs transformers, and it resets
-    `torch.compile`'s caches.
+    and compiles only if asked. By default, the recipes are those that have a target on an H100,
+    and the `parts` are "step", "block", "casts" and "linears", in that order. Nothing new is built
+    or compiled after `minutes`. It needs transformers, and it resets `torch.compile`'s caches.
     """
-    recipes = list(
-        dict.fromkeys([recipes] if isinstance(recipes, str) else recipes or LINEAR_TARGETS)
-    )
+    recipes, parts = _names(recipes or _RECIPES), _names(parts or _PARTS)
     if not all(quantizes(Recipe.named(name)) for name in recipes):
         raise ValueError("benchmark: the recipe 'none' is the baseline. Name recipes in FP8.")
     if not minutes > 0:
         raise ValueError(f"benchmark: minutes must be positive, not {minutes}.")
+    if unknown := [part for part in parts if part not in _PARTS]:
+        raise ValueError(f"benchmark: {unknown[0]!r} is not one of the parts {', '.join(_PARTS)}.")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     compile = device.type == "cuda" if compile is None else compile
-    return _Session(device, recipes, compile, time.monotonic() + 60 * minutes).report()
+    return _Session(device, recipes, compile, time.monotonic() + 60 * minutes).report(parts)
+
+
+def _names(given: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys([given] if isinstance(given, str) else given))
+
+
+class _Contender(NamedTuple):
+    """With `same_weights`, its first two results must be near the baseline's."""
+
+    name: str
+    build: Callable[[], Run]
+    target: float | None = None
+    is_ours: bool = True
+    same_weights: bool = True
 
 
 @dataclasses.dataclass
@@ -55,18 +75,44 @@ class _Session:
     compile: bool
     deadline: float
 
-    def report(self) -> Iterator[str]:
-        on_gpu, start = self.device.type == "cuda", time.monotonic()
-        sizes = _workloads.LLAMA_3_8B if on_gpu else _workloads.SMALL
-        versions = [
-            *filter(None, map(_version, _PACKAGES)),
-            *[f"CUDA {torch.version.cuda}"] * on_gpu,
-        ]
-        yield f"Measured on {self.hardware}, with {', '.join(versions)}."
+    def report(self, parts: Sequence[str]) -> Iterator[str]:
+        start = time.monotonic()
+        sizes = _workloads.LLAMA_3_8B if self.on_gpu else _workloads.SMALL
+        yield from self.introduction()
+        for part in parts:
+            if part == "step":
+                yield from self.heading("Training", "Speed-up")
+                yield from self.steps(sizes)
+            elif part == "block":
+                yield from self.heading("Layer", "Speed-up")
+                targets = dict.fromkeys(LINEAR_TARGETS, BLOCK_TARGET)
+                yield from self.layers(part, _workloads.block_problem(sizes, self.device), targets)
+            elif part == "casts":
+                yield from self.heading("Cast", "Share of a copy's bandwidth")
+                for columns in (sizes.width, sizes.hidden):
+                    yield from self.casts(sizes.tokens, columns)
+            else:
+                yield from self.heading("Layer", "Speed-up")
+                for k, n in sizes.linears:
+                    label = f"linear {sizes.tokens}x{k}x{n}"
+                    problem = _workloads.linear_problem(sizes.tokens, k, n, self.device)
+                    yield from self.layers(label, problem, LINEAR_TARGETS)
+        yield f"\nThis took {time.monotonic() - start:.0f} s."
+
+    def introduction(self) -> Iterator[str]:
+        versions = [*filter(None, map(_version, _PACKAGES))]
+        versions += [f"CUDA {torch.version.cuda}"] * self.on_gpu
+        verb = "Measured" if self.computes else "Run"
+        yield f"{verb} on {self.hardware}, with {', '.join(versions)}."
+        if not self.computes:
+            yield "This device computes nothing, so no result is checked and no GPU time measured."
         yield (
-            f"Each time is the median of {_ROUNDS} rounds, in which the contenders take turns. "
-            f"Layers are {'compiled' if self.compile else 'eager'}, forward and backward."
+            f"Each time is the median of {ROUNDS} rounds, in which the contender and the baseline "
+            f"take turns. Layers are {'compiled' if self.compile else 'eager'}, forward and "
+            "backward."
         )
+        if self.on_gpu:
+            yield "Host time is what a call takes to queue its work on an idle GPU."
         for library in rivals(self.device):
             if not library.wraps:
                 yield f"{library.name} runs its own fused modules, which are not compiled."
@@ -75,20 +121,22 @@ class _Session:
         yield ""
         yield from (f"- {name}: {describe_kernels(name, self.device)}" for name in self.recipes)
 
-        yield from _heading("Cast", "Share of a copy's bandwidth")
-        for columns in (sizes.width, sizes.hidden):
-            yield from self.casts(sizes.tokens, columns)
-        yield from _heading("Layer", "Speed-up")
-        problem = _workloads.block_problem(sizes, self.device)  # first, in case time runs out
-        yield from self.layers("block", problem, dict.fromkeys(LINEAR_TARGETS, BLOCK_TARGET))
-        for k, n in sizes.linears:
-            problem = _workloads.linear_problem(sizes.tokens, k, n, self.device)
-            yield from self.layers(f"linear {sizes.tokens}x{k}x{n}", problem, LINEAR_TARGETS)
-        yield f"\nThis took {time.monotonic() - start:.0f} s."
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @functools.cached_property
+    def computes(self) -> bool:
+        """A stand-in for a GPU runs the host's code, and gives zeros."""
+        return torch.ones(2, device=self.device).sum().item() == 2
+
+    @property
+    def is_late(self) -> bool:
+        return time.monotonic() > self.deadline
 
     @property
     def hardware(self) -> str:
-        if self.device.type == "cuda":
+        if self.on_gpu:
             return torch.cuda.get_device_name(self.device)
         return f"a CPU ({platform.machine()}, {torch.get_num_threads()} threads)"
 
@@ -98,61 +146,119 @@ class _Session:
 
     def casts(self, rows: int, columns: int) -> Iterator[str]:
         """A cast's bandwidth counts only the bytes that it must move, so waste lowers it."""
+        label = f"{rows}x{columns}"
+        if self.is_late:
+            yield self.absent(label, "all", _LATE)
+            return
         x = torch.randn(rows, columns, device=self.device, dtype=_workloads.dtype_on(self.device))
+        plain = functools.partial(torch.empty_like(x).copy_, x)
         runs = [_workloads.cast(x, name) for name in self.recipes]
-        copy, *seconds = measure([functools.partial(torch.empty_like(x).copy_, x), *runs], x.device)
-        yield self.row(f"{rows}x{columns}", "copy", copy, 1)
-        for name, taken in zip(self.recipes, seconds, strict=True):
+        copy, *seconds = measure([plain, *runs], x.device)
+        yield self.row(label, "copy", plain, copy, 1)
+        for name, run, taken in zip(self.recipes, runs, seconds, strict=True):
             share = _workloads.least_cast_bytes(x, name) / taken / (2 * x.nbytes / copy)
-            yield self.row(
-                f"{rows}x{columns}",
-                f"fp8fn {name}",
-                taken,
-                share,
-                CAST_TARGET if name in LINEAR_TARGETS else None,
-            )
+            target = CAST_TARGET if name in LINEAR_TARGETS else None
+            yield self.row(label, f"fp8fn {name}", run, taken, share, target)
+
+    def steps(self, sizes: _workloads.Sizes) -> Iterator[str]:
+        task = functools.cache(lambda: _steps.task(sizes, self.device))
+
+        def build(recipe: str) -> Run:
+            return _steps.in_fp8(task(), recipe, self.compile)
+
+        targets = dict.fromkeys(LINEAR_TARGETS, STEP_TARGET)
+        contenders = [
+            _Contender(f"fp8fn {recipe}", functools.partial(build, recipe), targets.get(recipe))
+            for recipe in self.recipes
+        ]
+        yield from self.contest("step", lambda: _steps.in_torch(task(), self.compile), contenders)
 
     def layers(self, label: str, problem: Problem, targets: dict[str, float]) -> Iterator[str]:
-        torch.compiler.reset()  # or contenders would add up to the limit on recompilations
         ours = Rival("fp8fn", tuple(self.recipes), _workloads.in_fp8)
-        baseline = "fp32" if problem.x.is_cpu else "bf16"
-        if time.monotonic() > self.deadline:
-            yield f"| {label} | all | | | {_LATE} |"
+
+        def build(library: Rival, recipe: str) -> Run:
+            return _compiled(library.build(problem, recipe), self.compile and library.wraps)
+
+        contenders = [
+            _Contender(
+                f"{library.name} {recipe}",
+                functools.partial(build, library, recipe),
+                targets.get(recipe) if library is ours else None,
+                is_ours=library is ours,
+                same_weights=library.wraps,
+            )
+            for library in (ours, *rivals(self.device))
+            for recipe in self.recipes
+            if recipe in library.recipes
+        ]
+        baseline = functools.partial(_compiled, problem.layer(problem.module), self.compile)
+        yield from self.contest(label, baseline, contenders)
+
+    def contest(
+        self, label: str, build_baseline: Callable[[], Run], contenders: list[_Contender]
+    ) -> Iterator[str]:
+        """One contender at a time, so that its row comes at once and its memory is freed."""
+        if self.is_late:
+            yield self.absent(label, "all", _LATE)
             return
-        runs = {baseline: _compiled(problem.layer(problem.module), self.compile)}
-        expected, absent = runs[baseline]()[:2], {}
-        for library in (ours, *rivals(self.device)):
-            for recipe in (recipe for recipe in self.recipes if recipe in library.recipes):
-                name = f"{library.name} {recipe}"
-                if time.monotonic() > self.deadline:
-                    absent[name] = _LATE
-                    continue
-                try:
-                    run = _compiled(library.build(problem, recipe), self.compile and library.wraps)
-                    _check(name, run()[:2], expected if library.wraps else None)
-                    runs[name] = run
-                except Exception as error:  # another library's failure must not cost us the rest
-                    if library is ours:
-                        raise
-                    absent[name] = f"failed: {type(error).__name__}: {error}".splitlines()[0]
-        seconds = dict(zip(runs, measure(list(runs.values()), self.device), strict=True))
-        for name, taken in seconds.items():
-            target = targets.get(name.removeprefix(f"{ours.name} "))
-            yield self.row(label, name, taken, seconds[baseline] / taken, target)
-        yield from (f"| {label} | {name} | | | {why[:120]} |" for name, why in absent.items())
+        torch.compiler.reset()  # or contenders would add up to the limit on recompilations
+        baseline = build_baseline()
+        expected = baseline()[:2]
+        (seconds,) = measure([baseline], self.device)
+        yield self.row(label, "bf16" if self.on_gpu else "fp32", baseline, seconds, 1)
+
+        def timed(contender: _Contender) -> str:
+            results = (run := contender.build())()[:2]
+            if self.computes:
+                _check(contender.name, results, expected if contender.same_weights else None)
+            theirs, taken = measure([baseline, run], self.device)
+            return self.row(label, contender.name, run, taken, theirs / taken, contender.target)
+
+        for contender in contenders:
+            try:
+                line = (
+                    self.absent(label, contender.name, _LATE) if self.is_late else timed(contender)
+                )
+            except Exception as error:  # another library's failure must not cost us the rest
+                if contender.is_ours and not isinstance(error, torch.OutOfMemoryError):
+                    raise
+                why = f"failed: {type(error).__name__}: {error}".splitlines()[0]
+                line = self.absent(label, contender.name, why[:120])
+            yield line
+            if self.on_gpu:
+                gc.collect()
+
+    def heading(self, kind: str, figure: str) -> list[str]:
+        numbers = ["GPU ms", "Host ms", figure] if self.on_gpu else ["ms", figure]
+        return [
+            "",
+            _line(kind, "Contender", *numbers, "Target"),
+            f"|---|---|{'--:|' * len(numbers)}---|",
+        ]
 
     def row(
-        self, label: str, name: str, seconds: float, figure: float, target: float | None = None
+        self,
+        label: str,
+        name: str,
+        run: Run,
+        seconds: float,
+        figure: float,
+        target: float | None = None,
     ) -> str:
         verdict = ""
         if target is not None:
             met = "met" if figure >= target else "not met"
             verdict = f"{target:.2f}: {met if self.has_targets else 'not judged'}"
-        return f"| {label} | {name} | {seconds * 1e3:.3f} | {figure:.2f} | {verdict} |"
+        host = [f"{host_seconds(run, self.device) * 1e3:.3f}"] if self.on_gpu else []
+        taken, ratio = (f"{seconds * 1e3:.3f}", f"{figure:.2f}") if self.computes else ("", "")
+        return _line(label, name, taken, *host, ratio, verdict)
+
+    def absent(self, label: str, name: str, why: str) -> str:
+        return _line(label, name, *[""] * (2 + self.on_gpu), why)
 
 
-def _heading(kind: str, figure: str) -> list[str]:
-    return ["", f"| {kind} | Contender | ms | {figure} | Target |", "|---|---|--:|--:|---|"]
+def _line(*cells: str) -> str:
+    return "|" + "".join(f" {cell} |" if cell else " |" for cell in cells)
 
 
 def _compiled(layer: _workloads.Layer, wanted: bool) -> Run:
@@ -167,50 +273,11 @@ def _compiled(layer: _workloads.Layer, wanted: bool) -> Run:
 
 
 def _check(name: str, results: Sequence[Tensor], expected: Sequence[Tensor] | None) -> None:
-    """A time counts only if the result and the input's gradient are right, or at least finite."""
+    """A time counts only if a result and a gradient are right, or at least finite."""
     for ours, theirs in zip(results, expected or results, strict=True):
         error = ((ours - theirs).float().norm() / theirs.float().norm()).item()
         if not error < _FP8_NOISE:
             raise ArithmeticError(f"benchmark: {name} differs from the baseline by {error:.0%}.")
-
-
-def measure(runs: list[Run], device: torch.device) -> list[float]:
-    """The median seconds of each. They take turns, so that a card's heat slows all alike."""
-    clock = _gpu_clock(device) if device.type == "cuda" else _cpu_clock
-    readings: list[list[Callable[[], float]]] = [[] for _ in runs]
-    for turn in range(_WARM_UP + _ROUNDS):
-        for offset in range(len(runs)):
-            index = (turn + offset) % len(runs)
-            readings[index].append(clock(runs[index]))
-    return [statistics.median(read() for read in each[_WARM_UP:]) for each in readings]
-
-
-def _cpu_clock(run: Run) -> Callable[[], float]:
-    start = time.perf_counter()
-    run()
-    seconds = time.perf_counter() - start
-    return lambda: seconds
-
-
-def _gpu_clock(device: torch.device) -> Callable[[Run], Callable[[], float]]:
-    """Events on the stream, which are read only once all rounds are queued."""
-    # Zeroing this empties the cache, and takes long enough for the launches to get ahead.
-    scratch = torch.empty(2**31, dtype=torch.uint8, device=device)
-
-    def clock(run: Run) -> Callable[[], float]:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        scratch.zero_()
-        start.record()
-        run()
-        end.record()
-
-        def read() -> float:
-            end.synchronize()
-            return start.elapsed_time(end) / 1e3
-
-        return read
-
-    return clock
 
 
 def _version(package: str) -> str | None:

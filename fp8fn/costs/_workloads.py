@@ -20,17 +20,19 @@ from fp8fn.kernels.targets import target_of
 # For an H100: a cast's share of the bandwidth of a copy, and speed-ups over compiled bf16.
 CAST_TARGET = 0.85
 LINEAR_TARGETS = {"delayed": 1.7, "tensorwise": 1.7, "rowwise": 1.55, "blockwise": 1.55}
-BLOCK_TARGET = 1.45
+BLOCK_TARGET, STEP_TARGET = 1.45, 1.35
 
 
 class Sizes(NamedTuple):
-    """A Llama block, and the length of the one sequence that it gets."""
+    """A Llama, and the length of the one sequence that it gets."""
 
     tokens: int
     width: int
     hidden: int
     heads: int
     shared_heads: int
+    blocks: int = 2
+    vocabulary: int = 256
 
     @property
     def linears(self) -> list[tuple[int, int]]:
@@ -38,7 +40,8 @@ class Sizes(NamedTuple):
         return [(self.width, self.width), (self.width, self.hidden), (self.hidden, self.width)]
 
 
-LLAMA_3_8B = Sizes(8192, 4096, 14336, 32, 8)
+# An eighth of its blocks and of its vocabulary, so that a step fits a card in proportion.
+LLAMA_3_8B = Sizes(8192, 4096, 14336, 32, 8, blocks=4, vocabulary=16000)
 SMALL = Sizes(128, 128, 256, 4, 2)
 
 
@@ -83,16 +86,25 @@ def linear_problem(m: int, k: int, n: int, device: torch.device) -> Problem:
     )
 
 
-def block_problem(sizes: Sizes, device: torch.device) -> Problem:
-    from transformers.models.llama import modeling_llama as llama
+def llama_config(sizes: Sizes) -> Any:
+    from transformers import LlamaConfig
 
-    config = llama.LlamaConfig(
+    return LlamaConfig(
+        vocab_size=sizes.vocabulary,
+        num_hidden_layers=sizes.blocks,
+        max_position_embeddings=sizes.tokens,
         hidden_size=sizes.width,
         intermediate_size=sizes.hidden,
         num_attention_heads=sizes.heads,
         num_key_value_heads=sizes.shared_heads,
         attn_implementation="sdpa",
     )
+
+
+def block_problem(sizes: Sizes, device: torch.device) -> Problem:
+    from transformers.models.llama import modeling_llama as llama
+
+    config = llama_config(sizes)
     with device:
         x, grad = (torch.randn(1, sizes.tokens, sizes.width, dtype=dtype_on(device)) for _ in "xg")
         module = llama.LlamaDecoderLayer(config, layer_idx=0).to(x.dtype)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from fp8fn import costs
-from fp8fn.costs import _benchmark, _rivals, _workloads
+from fp8fn.costs import _benchmark, _rivals, _steps, _timing, _workloads
 from tests.cli.commands import assert_refused
 from tests.cli.commands import fp8fn as command
 
@@ -20,8 +20,8 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(autouse=True)
 def _small(monkeypatch):
-    monkeypatch.setattr(_benchmark, "_WARM_UP", 0)
-    monkeypatch.setattr(_benchmark, "_ROUNDS", 1)
+    monkeypatch.setattr(_timing, "WARM_UP", 0)
+    monkeypatch.setattr(_timing, "ROUNDS", 1)
     monkeypatch.setattr(_workloads, "SMALL", _workloads.Sizes(32, 32, 64, 2, 1))
 
 
@@ -35,7 +35,7 @@ def test_command_times_every_contender():
     assert result.exit_code == 0, result.output
     assert f"torch {importlib.metadata.version('torch')}" in result.output
     found = rows(result.output.splitlines())
-    for label in ("32x32", "32x64", "block", "linear 32x32x32", "linear 32x64x32"):
+    for label in ("step", "32x32", "32x64", "block", "linear 32x32x32", "linear 32x64x32"):
         for recipe in ("delayed", "tensorwise", "rowwise", "blockwise"):
             milliseconds, _, verdict = found[label, f"fp8fn {recipe}"]
             assert math.isfinite(float(milliseconds))
@@ -56,11 +56,13 @@ def test_plain_torch_stands_in_for_torchao_and_compiles_as_one_graph(monkeypatch
 def test_targets_are_judged_on_an_h100(monkeypatch):
     monkeypatch.setattr(_benchmark._Session, "hardware", "NVIDIA H100 80GB HBM3")
     monkeypatch.setattr(_benchmark, "_compiled", lambda layer, _: layer)
+    monkeypatch.setattr(torch, "compile", lambda f, **_: f)
     monkeypatch.setattr(_benchmark, "measure", lambda runs, _: [1.6] + [1.0] * (len(runs) - 1))
     found = rows(costs.benchmark(["delayed", "blockwise"], compile=True))
     assert found["linear 32x32x64", "fp8fn delayed"] == ["1000.000", "1.60", "1.70: not met"]
     assert found["linear 32x32x64", "fp8fn blockwise"][2] == "1.55: met"
     assert found["block", "fp8fn delayed"][2] == "1.45: met"
+    assert found["step", "fp8fn delayed"][2] == "1.35: met"
     # One read of 4 bytes and two writes of 1, against a copy's 8.
     assert found["32x32", "fp8fn delayed"][1:] == [f"{6 / 8 * 1.6:.2f}", "0.85: met"]
 
@@ -83,6 +85,23 @@ def test_what_time_leaves_out_is_named():
     assert rows(costs.benchmark("mxfp8", minutes=1e-9))["block", "all"][2] == "not run: out of time"
 
 
+def test_a_deadline_cuts_the_least_important(monkeypatch):
+    lines = costs.benchmark(["rowwise", "delayed"])
+    first = next(line for line in lines if "fp8fn rowwise" in line)
+    monkeypatch.setattr(_benchmark._Session, "is_late", True)
+    found = rows([first, *lines])
+    assert float(found["step", "fp8fn rowwise"][0]) > 0
+    for late in (("step", "fp8fn delayed"), ("block", "all"), ("32x32", "all")):
+        assert found[late][2] == "not run: out of time"
+
+
+def test_both_steps_do_the_same_work():
+    task = _steps.task(_workloads.SMALL, CPU)
+    theirs, ours = _steps.in_torch(task, False), _steps.in_fp8(task, "none", False)
+    for _ in range(2):
+        torch.testing.assert_close(ours(), theirs())
+
+
 def test_delayed_contender_has_a_warm_state():
     layer = _workloads.in_fp8(_workloads.linear_problem(32, 16, 48, CPU), "delayed")
     assert [bool(bins.any()) for bins in layer.leaves[1:]] == [True] * 3
@@ -91,6 +110,7 @@ def test_delayed_contender_has_a_warm_state():
 def test_command_refuses_mistakes():
     assert_refused(command("benchmark", "--recipe", "none"), "is the baseline")
     assert_refused(command("benchmark", "--minutes", 0), "must be positive")
+    assert_refused(command("benchmark", "--part", "loss"), "not one of the parts step, block")
 
 
 def test_transformer_engine_is_called_under_its_recipe(monkeypatch):
