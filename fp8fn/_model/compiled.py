@@ -1,4 +1,4 @@
-"""Blocks that are compiled once and reused, so that compiling takes no longer for a deeper model."""
+"""Blocks that are compiled once and reused, so that a deeper model compiles no longer."""
 
 import contextlib
 import contextvars

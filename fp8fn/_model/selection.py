@@ -133,7 +133,8 @@ def to_compile(module: nn.Module, globs: Globs, recomputed: list[str]) -> list[s
     """The names of the modules that are compiled one by one."""
     if not isinstance(globs, Iterable):
         raise TypeError(
-            f"transform: compile takes globs on module names, such as ['model.layers.*'], not {globs!r}."
+            f"transform: compile takes globs on module names, such as ['model.layers.*'], "
+            f"not {globs!r}."
         )
     names = outermost(module, "compile", globs)
     for outer, name in itertools.product(recomputed, names):

@@ -48,6 +48,7 @@ class Target:
     triton: bool = False
     sm: int = 0
     row_gemm_has_any_dtype: bool = False
+    plain_triton: bool = False  # for the kernels that touch no FP8, which sm80 runs too
 
     def gemm(self, a: Cast, b: Cast, *, fast_accum: bool = True) -> str | None:
         """The GEMM for A [M, K] times the transpose of B [N, K], or None if there is none.
@@ -97,7 +98,12 @@ def nvidia(sm: int, *, cuda: tuple[int, int] = (13, 0), triton: bool = True) -> 
     if sm >= 100:
         gemms += ("mx",)
     return Target(
-        f"sm{sm}", gemms, triton=triton and sm >= 89, sm=sm, row_gemm_has_any_dtype=new_cublas
+        f"sm{sm}",
+        gemms,
+        triton=triton and sm >= 89,
+        sm=sm,
+        row_gemm_has_any_dtype=new_cublas,
+        plain_triton=triton and sm >= 80,
     )
 
 
