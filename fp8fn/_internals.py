@@ -80,7 +80,7 @@ def is_transformed() -> bool:
 
 
 def keeping_saved_tensors() -> Any:
-    """A context in which compiled code does not overwrite them, so that it can retain its graph."""
+    """Code that is compiled in this context does not overwrite them, so it can retain its graph."""
     return torch._functorch.config.patch(donated_buffer=False)
 
 

@@ -1,5 +1,6 @@
 """Differentiation that frees each activation as soon as backward has used it."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from fp8fn._autodiff.functions import reaches_a_leaf, seal
 from fp8fn._autodiff.replay import ENCLOSING
-from fp8fn._internals import is_tracked, is_transformed, torch_pytree
+from fp8fn._internals import is_tracked, is_transformed, keeping_saved_tensors, torch_pytree
 
 
 def value_and_grad(
@@ -95,7 +96,7 @@ def _by_autograd(
 ) -> tuple[Tensor, Sequence[Tensor], list[Tensor]]:
     """The value, the gradients and the further results, as `vjp` would give them."""
     tracked = [is_tracked(x) for x in primals]
-    with torch.enable_grad():
+    with torch.enable_grad(), keeping_saved_tensors() if any(tracked) else contextlib.nullcontext():
         leaves = [
             x if t else x.detach().requires_grad_() for x, t in zip(primals, tracked, strict=True)
         ]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8fn._autodiff.remat import has_cache
-from fp8fn._internals import is_transformed, keeping_saved_tensors
+from fp8fn._internals import is_transformed
 from fp8fn._model.skeleton import mix_in
 
 _enabled = contextvars.ContextVar("compile", default=True)
@@ -57,8 +57,7 @@ class _Compiled:
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not _can_compile(self, args, kwargs):
             return self.fp8_forward(*args, **kwargs)
-        with keeping_saved_tensors():
-            return self.fp8_compiled(self, args, kwargs)
+        return self.fp8_compiled(self, args, kwargs)
 
 
 def _can_compile(block: Any, args: Any, kwargs: Any) -> bool:

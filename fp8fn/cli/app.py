@@ -38,7 +38,7 @@ def train(
     seed: Annotated[
         int, Option(min=0, max=2**32 - 1, help="Seeds new weights, batches and dropout.")
     ] = DEFAULTS["seed"],
-    compile: Annotated[bool, Option("--compile", help="Compile the step.")] = False,
+    compile: Annotated[bool, Option("--compile", help="Compile the model's blocks.")] = False,
     remat: Annotated[bool, Option("--remat", help="Recompute each block in backward.")] = False,
     accumulate: Annotated[int, Option(min=1, help="Microbatches to split each batch into.")] = 1,
     out: Annotated[

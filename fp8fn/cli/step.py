@@ -80,7 +80,6 @@ def make_step(
     optimizer: optim.Optimizer,
     *,
     accumulate: int,
-    compile: bool,
     chunked: bool = True,
 ) -> Step:
     """A function from a `Training` and a batch to the next one, the loss and the gradient norm.
@@ -88,7 +87,6 @@ def make_step(
     It uses up the `Training` that it gets. A step that is not finite changes nothing.
     """
     gradients = fp8fn.value_and_grad(make_loss(model, chunked=chunked), argnums=(0, 1))
-    cast_weights = model.cast_weights
 
     def update(old: Training, loss: Tensor, grads: Any, observed: Any) -> tuple[Training, Tensor]:
         norm = parallel.global_norm(grads, model.specs, model.mesh)
@@ -100,14 +98,9 @@ def make_step(
         state = optim.where(skip, old.state, fp8fn.update_state(old.state, observed))
         return Training(params, state, opt_state), norm
 
-    if compile:  # apart, so that the graph does not grow with the number of microbatches
-        gradients = torch.compile(gradients, fullgraph=True, dynamic=False)
-        cast_weights = torch.compile(cast_weights, fullgraph=True, dynamic=False)
-        update = torch.compile(update, fullgraph=True, dynamic=False)
-
     def step(old: Training, batch: Batch) -> tuple[Training, Tensor, Tensor]:
         parts = batch.split(accumulate)
-        casts = cast_weights(old.params, old.state) if accumulate > 1 else ()
+        casts = model.cast_weights(old.params, old.state) if accumulate > 1 else ()
         loss, (grads, observed) = optim.accumulate(
             lambda part: gradients(old.params, old.state, my_share(model, part), casts),
             parts,

@@ -76,7 +76,6 @@ def run_rank(job: Job, stop: Stop) -> int:
             model,
             optimizer,
             accumulate=options.accumulate,
-            compile=options.compile,
             chunked=chunked,
         )
         with stop.catching():
@@ -97,9 +96,16 @@ def run_rank(job: Job, stop: Stop) -> int:
 def _parallelize(job: Job, mesh: Any, recipe: str, *, training: bool) -> Parallelized:
     source = job.source
     remat = source.blocks if job.options.remat and training else ()
+    compiled = source.blocks if job.options.compile and training else ()
     try:
         return parallel.parallelize(
-            source.module, mesh, recipe, skip=source.head, remat=remat, training=training
+            source.module,
+            mesh,
+            recipe,
+            skip=source.head,
+            remat=remat,
+            compile=compiled,
+            training=training,
         )
     except ValueError as error:
         raise UserError(f"cannot train {source.name}: {error}") from None
@@ -121,7 +127,7 @@ def _introduce(job: Job, model: Parallelized, console: Console) -> None:
         f"Data: {len(batches.training)} sequences, {len(batches.held_out.tokens)} held out"
     )
     if job.options.compile:
-        console.print("The first step compiles, which can take minutes.")
+        console.print("The first step compiles a block, which can take a minute.")
 
 
 def _start(job: Job, model: Parallelized, optimizer: optim.Optimizer) -> Training:

@@ -117,7 +117,7 @@ def test_non_finite_step_harms_neither_parameters_nor_state():
     module.model.embed_tokens.weight.data[7] = math.inf
     model = parallel.parallelize(module, parallel.make_mesh(dp=1), "delayed")
     run, (params, state) = (
-        step.make_step(model, optimizer, accumulate=2, compile=False),
+        step.make_step(model, optimizer, accumulate=2),
         model.init(),
     )
     good, bad = torch.tensor([[1, 2, 3]] * 2), torch.tensor([[4, 5, 6], [4, 7, 6]])
