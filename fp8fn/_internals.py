@@ -175,6 +175,11 @@ def check_on_device(condition: Tensor, message: str) -> None:
 scaled_mm = torch._scaled_mm
 
 
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`F.linear` by oneDNN, which torch itself does not use for fp32."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
 def written_parameters(op: Any) -> list[str]:
     """The names of the parameters that an operator writes to."""
     return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]

@@ -14,7 +14,7 @@ from torch import Tensor
 from fp8fn.kernels import blocks, layouts, scales
 from fp8fn.kernels.cast import emulation, reference, specs
 from fp8fn.kernels.formats import FORMATS, wide
-from fp8fn.kernels.gemm import bf16, vendor
+from fp8fn.kernels.gemm import bf16, cpu, vendor
 from fp8fn.kernels.targets import BF16_GEMM, STANDARD, TRITON_GEMM, target_of, tiles_hold
 
 P = ParamSpec("P")
@@ -178,6 +178,8 @@ def matmul(
         return vendor.matmul(*operands, gemm, out_dtype, fast_accum)
     a = a if scale_a is None else emulation.decode_matrix(a, scale_a, block_a)
     b = b if scale_b is None else emulation.decode_matrix(b, scale_b, block_b)
+    if cpu.suits_onednn(a, b):
+        return cpu.matmul(a, b).to(out_dtype)
     # Without bf16 instructions, a CPU multiplies 16-bit floats about 100 times slower than fp32.
     dtype = wide(a.dtype) if a.is_cpu else a.dtype
     out = a.new_empty((a.shape[0], b.shape[0]), dtype=dtype)

@@ -40,7 +40,7 @@ def test_all_blocks_share_one_graph(recipe, remat, graphs):
 
 
 def test_inductor_gives_the_plain_modules_gradients_on_packed_documents():
-    module, positions = tiny_llama(), torch.tensor([[0, 1, 2, 3, 4] + list(range(7))] * 2)
+    module, positions = tiny_llama(), torch.tensor([[*range(5), *range(7)]] * 2)
     model = transform(module, "none", compile="model.layers")
     loss, (grads, _) = gradients(model, position_ids=positions)
     expected = module(TOKENS, labels=TOKENS, position_ids=positions, use_cache=False).loss

@@ -1,7 +1,8 @@
 """The casts of `emulation`, written for Inductor to fuse into one CPU loop each.
 
-They give the same values. Bytes are converted to and from floats and handled in 32 bits, because
-Inductor vectorises neither FP8 conversions nor those between integer widths.
+They give the same values. Inductor vectorises FP8 conversions only for AVX-512, so elsewhere bytes
+are converted to and from floats and handled in 32 bits. With AVX-512 it is a float's bits that are
+slow: on Intel, the C++ compiler moves them in halves, which stalls the load that follows.
 """
 
 import math
@@ -11,7 +12,11 @@ from torch import Tensor
 
 from fp8fn.kernels import blocks, ops, scales
 from fp8fn.kernels.blocks import Block
-from fp8fn.kernels.formats import FORMATS, FP32_EXPONENT, Cast
+from fp8fn.kernels.gemm import cpu
+from fp8fn.kernels.formats import FORMATS, FP32_EXPONENT, Cast, Format
+
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_ROWS_AT_ONCE = 16  # for a column's amax
 
 
 def is_traced(x: Tensor) -> bool:
@@ -35,8 +40,12 @@ def supports(x: Tensor, dtype: torch.dtype, *wanted: Block) -> bool:
 
 def amax(x: Tensor, block: Block) -> Tensor:
     """The largest magnitude of each block."""
-    if block == blocks.COLUMN:
-        return ops.amax(x, list(block), False)  # Inductor would walk down each column, slowly
+    if block == blocks.COLUMN:  # Inductor would walk down each whole column, which is slow
+        rows, columns = x.shape
+        if not isinstance(rows, int) or rows % _ROWS_AT_ONCE:
+            return ops.amax(x, list(block), False)
+        x = x.float().abs().reshape(-1, _ROWS_AT_ONCE, columns).amax(1)
+        return x.amax(0, keepdim=True)
     return x.float().abs().amax(1 if block == blocks.ROW else (0, 1), keepdim=True)
 
 
@@ -48,17 +57,29 @@ def cast(x: Tensor, how: Cast, amax: Tensor, bins: Tensor | None, stored: bool) 
     values = x.float() * multiplier
     if bins is not None:
         values = torch.where(x.float().abs() < math.inf, values.clamp(-fmt.max, fmt.max), math.nan)
+    if not stored:
+        return [_rounded(values, fmt) * scale, scale]
+    data = values.to(how.dtype) if _HAS_AVX512 else _bytes(values, fmt)
+    return [_reinterpret(data, how.dtype, None), scale]
+
+
+def _rounded(values: Tensor, fmt: Format) -> Tensor:
+    """To the nearest even value of the format: by Veltkamp's splitting, unless it is subnormal."""
+    split, rounder = values * (2.0 ** (23 - fmt.mantissa_bits) + 1), fmt.min_normal * fmt.rounder
+    small = values.abs() < fmt.min_normal
+    return torch.where(small, (values + rounder) - rounder, split - (split - values))
+
+
+def _bytes(values: Tensor, fmt: Format) -> Tensor:
     binade = (values.view(torch.int32) & FP32_EXPONENT).view(torch.float32)
     rounder = torch.where(binade < fmt.min_normal, fmt.min_normal, binade) * fmt.rounder
-    if not stored:
-        return [((values + rounder) - rounder) * scale, scale]
     # This sum's exponent names the binade, and its last bits count the steps from zero.
     bits = (values.abs() + rounder).view(torch.int32)
     lowest = 127 + math.floor(math.log2(fmt.min_normal * fmt.rounder))
     binades = (bits & FP32_EXPONENT).float() * 2.0**-23 - lowest
     magnitude = (bits & 0x1F).float() + binades * 2**fmt.mantissa_bits
     byte = torch.where(magnitude < 0x7F, magnitude, 0x7F) + torch.where(values < 0, 128.0, 0.0)
-    return [_reinterpret(byte.to(torch.uint8), how.dtype, None), scale]
+    return byte.to(torch.uint8)
 
 
 def decode(data: Tensor, scale: Tensor, after: Tensor) -> Tensor:
@@ -76,6 +97,8 @@ def decode(data: Tensor, scale: Tensor, after: Tensor) -> Tensor:
 
 def matmul(a: Tensor, b: Tensor, out_dtype: torch.dtype) -> Tensor:
     """fp32 A [M, K] times the transpose of fp32 B [N, K], into a buffer that Inductor reuses."""
+    if cpu.suits_onednn(a, b):
+        return ops.matmul(a, b, None, None, [], None, out_dtype, False)
     with torch.autocast("cpu", enabled=False):
         return (a @ b.mT).to(out_dtype)
 
