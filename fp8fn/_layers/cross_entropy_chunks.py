@@ -13,8 +13,9 @@ from torch import Tensor
 from fp8fn._layers.plan import Plan, make_plan
 from fp8fn._recipe import from_text, quantizes
 from fp8fn.kernels import ops, scales
+from fp8fn.kernels.cast.prepare import prepare
+from fp8fn.kernels.cast.specs import Operand
 from fp8fn.kernels.formats import wide
-from fp8fn.kernels.gemm.matmul import Operand, prepare
 from fp8fn.kernels.softmax_gradient import Labels, softmax_gradient
 from fp8fn.kernels.targets import Target, target_of
 
