@@ -75,9 +75,10 @@ def in_torch(task: Task, compile: bool) -> Step:
 
 
 def in_fp8(task: Task, recipe: str, compile: bool) -> Step:
-    """With the head in high precision, the chunked loss, and an eager update."""
+    """With the head in high precision, the chunked loss, and only the blocks compiled."""
     module, tokens, labels = task
-    model, optimizer = transform(module, recipe, skip="lm_head"), optim.adamw(_LR)
+    model = transform(module, recipe, skip="lm_head", compile="model.layers" if compile else ())
+    optimizer = optim.adamw(_LR)
     params = {name: param.detach() for name, param in module.named_parameters()}
     state, opt_state = model.init_state(), optimizer.init(params)
 
@@ -86,8 +87,6 @@ def in_fp8(task: Task, recipe: str, compile: bool) -> Step:
             return model.loss(params, state, tokens, shift_labels=labels, use_cache=False)
 
     gradients = value_and_grad(loss, (0, 1))
-    if compile:
-        gradients = torch.compile(gradients, fullgraph=True, dynamic=False)
 
     def step() -> tuple[Tensor, Tensor]:
         nonlocal params, state, opt_state
