@@ -140,11 +140,6 @@ def fused_attention(kernel: str, *, backward: bool = False) -> Any:
     return getattr(torch.ops.aten, f"_scaled_dot_product_{name}{'_backward' * backward}").default
 
 
-def is_transforming() -> bool:
-    """Whether a function transform, such as `vmap` or `grad`, is active."""
-    return torch._C._are_functorch_transforms_active()
-
-
 # torch.optim.AdamW's fused kernel, on lists of tensors that it changes in place.
 fused_adamw_ = torch._fused_adamw_
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from fp8fn._internals import is_transforming
+from fp8fn._internals import is_transformed
 from fp8fn.kernels.formats import SOURCE_DTYPES
 from fp8fn.kernels.targets import target_of
 
@@ -24,7 +24,7 @@ class Pass(enum.Enum):
 
 def choose(device: torch.device, scalars: Sequence[Scalar | None] = ()) -> Pass:
     """The pass for ordinary tensors on `device`, with these scalar operands."""
-    if torch.compiler.is_compiling() or is_transforming() or get_proxy_mode() is not None:
+    if torch.compiler.is_compiling() or is_transformed() or get_proxy_mode() is not None:
         return Pass.REFERENCE
     for x in scalars:
         if isinstance(x, Tensor) and not (

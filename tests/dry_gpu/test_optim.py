@@ -43,9 +43,10 @@ def test_update_copies_no_strided_tensor_and_takes_scalars_from_the_host():
     params, grads = awkward(torch.float16, "cuda")
     optimizer = optim.adamw(torch.tensor(1e-3))
     opt_state = optimizer.init(params)
-    with counting() as counts:
-        optimizer.update(params, grads, opt_state, grad_factor=0.5, donate=True)
-    assert_launches(counts, len(params))  # one is empty
+    for _ in range(2):  # the second time, kernels start without Triton's look-up
+        with counting() as counts:
+            optimizer.update(params, grads, opt_state, grad_factor=0.5, donate=True)
+        assert_launches(counts, len(params))  # one is empty
 
 
 @on_dry_gpu

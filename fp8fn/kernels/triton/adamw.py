@@ -1,7 +1,8 @@
 """AdamW in one launch for the step's coefficients, and one for each parameter."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 import triton
@@ -15,6 +16,9 @@ from fp8fn.kernels.triton.launch import Candidate, Launch
 
 # The places of the coefficients.
 _STEP_SIZE, _CORRECTION, _SHRINK, _FACTOR, _SKIP = map(tl.constexpr, range(5))
+
+# Compiled kernels by all that they are specialised on. Triton's own look-up takes most of a launch.
+_compiled: dict[Hashable, Callable[..., Any] | None] = {}
 
 
 @triton.jit
@@ -88,9 +92,17 @@ def begin(settings: Settings) -> tuple[Callable[[Leaf, Updated], None], Tensor]:
     numbers = [float(x) for x in (beta1, 1 - beta1, beta2, 1 - beta2, eps)]
 
     def write(leaf: Leaf, out: Updated) -> None:
-        operands, shape = elements.operands([*leaf[:4], *out])
+        inputs = [*leaf[:4]]
+        operands, shape = elements.operands([*inputs, *out])
         size, decays = leaf.param.numel(), tl.constexpr(leaf.decays)
+        layouts = [(x.dtype, x.data_ptr() % 16, *strides) for x, *strides in operands]
+        key = (step.device, size, shape, leaf.decays, *layouts)
+        if start := _compiled.get(key):
+            addresses = [(x.data_ptr(), *strides) for x, *strides in operands]
+            with torch.cuda.device_of(step):
+                start(*addresses, shape, size, coefficients.data_ptr(), *numbers, decays)
+            return
         args = (*operands, shape, size, coefficients, *numbers, decays)
-        elements.run("adamw", adamw_kernel, args, [*leaf[:4], coefficients], list(out))
+        _compiled[key] = elements.run("adamw", adamw_kernel, args, [*inputs, coefficients], [*out])
 
     return write, new_step

@@ -1,6 +1,6 @@
 """What the kernels that go over tensors of any shape, element by element, have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -70,7 +70,13 @@ def is_dense(x: Tensor) -> bool:
 
 def run(
     name: str, kernel: Any, args: tuple[Any, ...], reads: list[Tensor], writes: list[Tensor]
-) -> None:
-    """Launch over the elements of `writes[0]`. There is one candidate, so it runs only once."""
+) -> Callable[..., Any] | None:
+    """Launch over the elements of `writes[0]`. There is one candidate, so it runs only once.
+
+    On a GPU, returns a function that starts the same compiled kernel with other `args`.
+    """
     programs = -(-writes[0].numel() // TILE.cols)
-    launch.run(Launch(name, kernel, args, (programs, 1), (TILE,)), writes[0], reads, writes)
+    settled = launch.run(
+        Launch(name, kernel, args, (programs, 1), (TILE,)), writes[0], reads, writes
+    )
+    return (lambda *args: settled[0](*args, TILE.rows, TILE.cols)) if settled else None
