@@ -16,6 +16,7 @@ from tests.cli.commands import assert_refused
 from tests.cli.commands import fp8fn as command
 
 CPU = torch.device("cpu")
+RIVAL = _rivals.rivals(CPU)[0]  # torchao, or plain torch without it
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +41,7 @@ def test_command_times_every_contender():
             milliseconds, _, verdict = found[label, f"fp8fn {recipe}"]
             assert math.isfinite(float(milliseconds))
             assert verdict.endswith("not judged")
-    assert found["block", "torchao rowwise"][2] == ""
+    assert found["block", f"{RIVAL.name} tensorwise"][2] == ""
 
 
 def test_plain_torch_stands_in_for_torchao_and_compiles_as_one_graph(monkeypatch):
@@ -73,9 +74,9 @@ def test_wrong_numbers_get_no_time(monkeypatch):
 
     problem = _workloads.linear_problem(32, 32, 32, CPU)
     session = _benchmark._Session(CPU, ["rowwise"], False, math.inf)
-    monkeypatch.setattr(_rivals, "_torchao", wrong)
+    monkeypatch.setattr(_rivals, RIVAL.build.__name__, wrong)
     *_, last = session.layers("x", problem, {})
-    assert "torchao rowwise | | | failed: ArithmeticError" in last
+    assert f"{RIVAL.name} rowwise | | | failed: ArithmeticError" in last
     monkeypatch.setattr(_workloads, "in_fp8", wrong)
     with pytest.raises(ArithmeticError, match="fp8fn rowwise differs from the baseline"):
         list(session.layers("x", problem, {}))
