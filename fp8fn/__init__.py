@@ -3,6 +3,7 @@
 from fp8fn import checkpoint, costs, numerics, optim, parallel
 from fp8fn._autodiff.grad import value_and_grad
 from fp8fn._autodiff.remat import remat
+from fp8fn._layers.attention import attention
 from fp8fn._layers.check_kernels import check_kernels
 from fp8fn._layers.cross_entropy import linear_cross_entropy
 from fp8fn._layers.linear import linear
@@ -23,6 +24,7 @@ __all__ = [
     "ScaleState",
     "Transformed",
     "all_gather_fp8",
+    "attention",
     "check_kernels",
     "checkpoint",
     "costs",

@@ -120,12 +120,33 @@ MANAGED_ATTRIBUTES = ("_parameters", "_buffers", "_modules", "_flat_weights", "_
 
 
 def fused_attention(kernel: str, *, backward: bool = False) -> Any:
-    """The "cpu", "flash" or "efficient" operator behind `scaled_dot_product_attention`.
+    """The "cpu", "cudnn", "flash" or "efficient" operator behind `scaled_dot_product_attention`.
 
     Unlike that function, these return the log-sum-exp, and their backward takes one.
     """
     name = "flash_attention_for_cpu" if kernel == "cpu" else f"{kernel}_attention"
     return getattr(torch.ops.aten, f"_scaled_dot_product_{name}{'_backward' * backward}").default
+
+
+def windowed_attention(*, backward: bool = False) -> Any:
+    """The operator beneath "flash", which takes a window, and has tokens before heads."""
+    return getattr(torch.ops.aten, f"_flash_attention_{'back' if backward else 'for'}ward").default
+
+
+@torch.compiler.assume_constant_result
+def flash_is_enabled() -> bool:
+    """False under `sdpa_kernel` without flash attention, on a CPU too."""
+    return bool(torch.backends.cuda.flash_sdp_enabled())
+
+
+def prefers_cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:
+    """Whether `scaled_dot_product_attention` would take cuDNN to train on these."""
+    if not (q.is_cuda and flash_is_enabled()):  # it might find none, and raise
+        return False
+    with torch.enable_grad():
+        q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
+        choice = torch._fused_sdp_choice(q, k, v, is_causal=causal, enable_gqa=True)
+    return choice == int(torch.nn.attention.SDPBackend.CUDNN_ATTENTION)
 
 
 def reset_method(module: torch.nn.Module) -> Callable[[], Any] | None:
@@ -143,6 +164,11 @@ def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling `module` runs anything besides its `forward`."""
     kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     return any(getattr(module, kind) for kind in kinds)
+
+
+def sees_arguments(module: torch.nn.Module) -> bool:
+    """Whether a hook can change the arguments of `module`, or read its keyword arguments."""
+    return bool(module._forward_pre_hooks or module._forward_hooks_with_kwargs)
 
 
 def check_on_device(condition: Tensor, message: str) -> None:

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+import fp8fn
 from fp8fn.parallel import ring_attention
 from tests.support import error
 
@@ -90,3 +91,13 @@ def assert_like_dense(axis, tensors, wrap=None, **options):
     expected = with_grads(lambda *qkv: dense(*qkv, **options), *(x.double() for x in tensors))
     assert_matches(axis, results, expected, TOLERANCE[dtype], (tensors[0].shape, options))
     return results
+
+
+def assert_alone_like_dense(tensors, wrap=lambda f: f, **options):
+    """`fp8fn.attention` and its gradients, against the definition."""
+    results = with_grads(wrap(lambda *qkv: fp8fn.attention(*qkv, **options)), *tensors)
+    expected = with_grads(lambda *qkv: dense(*qkv, **options), *(x.double() for x in tensors))
+    for name, actual, whole in zip(("out", "dq", "dk", "dv"), results, expected, strict=True):
+        assert (actual.shape, actual.dtype) == (whole.shape, tensors[0].dtype)
+        bound = TOLERANCE[actual.dtype] * max(whole.norm(), 1)
+        assert (actual.double() - whole).norm() <= bound, (name, error(actual, whole), options)

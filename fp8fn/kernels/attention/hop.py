@@ -20,11 +20,12 @@ import torch
 from torch import Tensor
 
 from fp8fn.kernels.attention import tile as attention
+from fp8fn.kernels.attention import varlen
+from fp8fn.kernels.attention.mask import Mask
 from fp8fn.kernels.attention.tile import Kernel, Scores
 from fp8fn.kernels.attention.zigzag import Band, Share
 from fp8fn.kernels.formats import wide
 from fp8fn.kernels.ops import operator
-from fp8fn.kernels.targets import target_of
 
 # Queries in a tile that has a mask. Fewer waste less on hidden scores, but a GPU needs many to
 # fill its multiprocessors.
@@ -42,14 +43,15 @@ def attend(
     scale: float | None, out: Tensor | None, lse: Tensor | None, under_way: list[Tensor],
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The output and the log-sum-exp over these keys and the earlier hops', in fp32 or wider."""
-    q, kv = q.contiguous(), kv.contiguous()
+    mask, scale, (k, v) = _mask(documents, where, band), scale_of(q, scale), kv
+    target = attention.target_for(q)
+    if not mask.is_plain and varlen.supports(target, q):
+        results = _fake_attend(q)
+        varlen.forward_(target, mask, scale, q, k, v, *results, out, lse)
+        return results
     out = _accumulator(out, q, q.shape, 0)
     lse = _accumulator(lse, q, (*q.shape[:3], 1), -math.inf)
-    with _no_autocast(q.device):
-        for kernel, scores, rows, keys in _tiles(q, documents, where, band, scale):
-            k, v = kv[:, :, :, keys]
-            part = attention.forward(kernel, scores, q[:, :, rows], k, v)
-            _merge_(out[:, :, rows], lse[:, :, rows], *part)
+    forward_by_tiles_(mask, scale, q, k, v, out, lse)
     return out, lse
 
 
@@ -64,16 +66,50 @@ def attend_backward(
     under_way: list[Tensor],
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """`dq` plus this hop's term of it, and this hop's term of the gradient of `kv`."""
-    q, kv, out, grad = (x.contiguous() for x in (q, kv, out, grad))
+    mask, scale, (k, v) = _mask(documents, where, band), scale_of(q, scale), kv
+    target = attention.target_for(q)
+    if not mask.is_plain and varlen.supports(target, q):
+        (total, dkv), lse = _fake_attend_backward(q, kv), lse.contiguous()
+        varlen.backward_(target, mask, scale, q, k, v, out, lse, grad, total, dkv[0], dkv[1], dq)
+        return total, dkv
     dq, dkv = _accumulator(dq, q, q.shape, 0), _accumulator(None, q, kv.shape, 0)
-    with _no_autocast(q.device):
-        for kernel, scores, rows, keys in _tiles(q, documents, where, band, scale):
-            k, v = kv[:, :, :, keys]
-            results = (x[:, :, rows] for x in (out, lse, grad))
-            terms = attention.backward(kernel, scores, q[:, :, rows], k, v, *results)
-            for total, term in zip((dq[:, :, rows], *dkv[:, :, :, keys]), terms, strict=True):
-                total.add_(term)
+    backward_by_tiles_(mask, scale, q, k, v, out, lse, grad, dq, dkv[0], dkv[1])
     return dq, dkv
+
+
+def scale_of(q: Tensor, scale: float | None) -> float:
+    return max(q.shape[-1], 1) ** -0.5 if scale is None else scale
+
+
+def _mask(documents: Tensor | None, where: list[int], band: list[int]) -> Mask:
+    length, ranks, rank, source = where
+    ids = () if documents is None else (documents[rank], documents[source])
+    return Mask(Share(length, ranks, rank), Share(length, ranks, source), Band(*band), *ids)
+
+
+def forward_by_tiles_(
+    mask: Mask, scale: float, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+) -> None:
+    """Merge these keys into `out` and `lse`, with one call of torch's kernels for each tile."""
+    with _no_autocast(q.device):
+        for kernel, scores, rows, keys in _tiles(mask, scale, q):
+            part = attention.forward(kernel, scores, q[:, :, rows], k[:, :, keys], v[:, :, keys])
+            _merge_(out[:, :, rows], lse[:, :, rows], *part)
+
+
+def backward_by_tiles_(
+    mask: Mask, scale: float, q: Tensor, k: Tensor, v: Tensor,
+    out: Tensor, lse: Tensor, grad: Tensor, dq: Tensor, dk: Tensor, dv: Tensor,
+) -> None:  # fmt: skip
+    """Add these keys' terms to `dq`, `dk` and `dv`, likewise."""
+    with _no_autocast(q.device):
+        for kernel, scores, rows, keys in _tiles(mask, scale, q):
+            operands = q[:, :, rows], k[:, :, keys], v[:, :, keys]
+            results = (x[:, :, rows] for x in (out, lse, grad))
+            terms = attention.backward(kernel, scores, *operands, *results)
+            totals = dq[:, :, rows], dk[:, :, keys], dv[:, :, keys]
+            for total, term in zip(totals, terms, strict=True):
+                total.add_(term)
 
 
 def _accumulator(so_far: Tensor | None, q: Tensor, shape: tuple[int, ...], start: float) -> Tensor:
@@ -85,7 +121,7 @@ def _accumulator(so_far: Tensor | None, q: Tensor, shape: tuple[int, ...], start
 def _merge_(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> None:
     """Make `out` and `lse` the results over their own keys and the others."""
     weight = torch.sigmoid(other_lse - lse).masked_fill_(other_lse == -math.inf, 0)
-    out.lerp_(other_out, weight)
+    out.lerp_(other_out.to(out.dtype), weight)
     lse.copy_(torch.logaddexp(lse, other_lse))
 
 
@@ -95,28 +131,23 @@ def _no_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]
     return torch.autocast(device.type, enabled=False)
 
 
-def _tiles(
-    q: Tensor, documents: Tensor | None, where: list[int], reach: list[int], scale: float | None
-) -> Iterator[tuple[Kernel, Scores, slice, slice]]:
+def _tiles(mask: Mask, scale: float, q: Tensor) -> Iterator[tuple[Kernel, Scores, slice, slice]]:
     """The kernel, the mask, the queries and the keys of each tile in which something is visible."""
     if q.numel() == 0:
         return
-    (length, ranks, rank, source), band, head_dim = where, Band(*reach), q.shape[-1]
-    mine, theirs = Share(length, ranks, rank), Share(length, ranks, source)
-    scale = head_dim**-0.5 if scale is None else scale
-    target = target_of(q.device)
-    unmasked, masked = (attention.choose(target, q.dtype, head_dim, m) for m in (False, True))
+    (mine, theirs, band, query_ids, key_ids), target = mask, attention.target_for(q)
+    unmasked, masked = (attention.choose(target, q.dtype, q.shape[-1], m) for m in (False, True))
     rows = _CPU_ROWS if masked.name == "cpu" else _GPU_ROWS
-    small = documents is not None or unmasked.name == "plain"
+    small = query_ids is not None or unmasked.name == "plain"
     for tile in band.tiles(mine, theirs, rows, small=small):
         queries, keys, visible = tile.queries, tile.keys, None
-        if documents is not None:
-            ids = documents[rank, :, None, queries, None]
+        if query_ids is not None and key_ids is not None:
+            ids = query_ids[:, None, queries, None]
             if masked.name == "cpu" and not q.is_meta:  # a GPU would have to stop for the answer
-                keys = _trim(keys, documents[source], ids)
+                keys = _trim(keys, key_ids, ids)
                 if keys.start == keys.stop:
                     continue
-            visible = (ids == documents[source, :, None, None, keys]) & (ids >= 0)
+            visible = (ids == key_ids[:, None, None, keys]) & (ids >= 0)
         if tile.banded:
             near = band.visible(mine.positions(q.device)[queries], theirs.positions(q.device)[keys])
             visible = near[None, None] if visible is None else visible & near

@@ -1,10 +1,12 @@
 """Attention of one tile of queries to one of keys, with the same results from every kernel.
 
-Tensors are [batch, heads, tokens, head_dim], with a last stride of 1. Keys and values may have
-fewer heads. The kernels differ in what they accept and in the log-sum-exp that they return, and
-nothing outside this file knows how.
+Tensors are [batch, heads, tokens, head_dim]. Keys and values may have fewer heads. The kernels
+differ in what they accept and in the log-sum-exp that they return, and nothing outside this file
+knows how.
 """
 
+import functools
+import importlib.util
 import math
 from dataclasses import dataclass
 
@@ -12,9 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8fn._internals import fused_attention
+from fp8fn._internals import fused_attention, prefers_cudnn, windowed_attention
+from fp8fn.kernels.attention.zigzag import Band
 from fp8fn.kernels.formats import wide
-from fp8fn.kernels.targets import Target
+from fp8fn.kernels.targets import CPU, Target, target_of
 
 _HEAD_DIM_MULTIPLE = 8  # both GPU kernels load 16 bytes at a time
 _BIAS_ROW_MULTIPLE = 16
@@ -26,6 +29,7 @@ class Kernel:
     """A way to attend: "cpu", "flash", "efficient", or "plain", which stores its scores.
 
     It takes tensors of `dtype`, and pads its log-sum-exp to a multiple of `lse_multiple` queries.
+    "flash" gives way to cuDNN where `scaled_dot_product_attention` would.
     """
 
     name: str
@@ -37,12 +41,29 @@ class Kernel:
 class Scores:
     """How queries meet keys.
 
-    `visible` is bool [batch or 1, 1, queries, keys]. Instead, a square tile may be `causal`.
+    `visible` is bool [batch or 1, 1, queries, keys]. Instead, a square tile may be `causal`, and
+    for "flash" it may have a `window`.
     """
 
     scale: float
     visible: Tensor | None = None
     causal: bool = False
+    window: Band | None = None
+
+
+def target_for(x: Tensor) -> Target:
+    """Whatever target is assumed, torch's GPU kernels cannot take a CPU's tensors."""
+    return CPU if x.is_cpu else target_of(x.device)
+
+
+def has_triton(target: Target) -> bool:
+    """Whether Triton kernels run that need no FP8 type, which sm80 and sm86 lack."""
+    return target.triton or (80 <= target.sm < 89 and _is_triton_installed())
+
+
+@functools.cache
+def _is_triton_installed() -> bool:
+    return importlib.util.find_spec("triton") is not None
 
 
 def choose(target: Target, dtype: torch.dtype, head_dim: int, masked: bool) -> Kernel:
@@ -63,7 +84,7 @@ def choose(target: Target, dtype: torch.dtype, head_dim: int, masked: bool) -> K
 def forward(
     kernel: Kernel, scores: Scores, q: Tensor, k: Tensor, v: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The output, and the log-sum-exp as [batch, heads, queries, 1], both in fp32 or wider.
+    """The output in the kernel's dtype, and the log-sum-exp, [batch, heads, queries, 1].
 
     A query that sees no key gets zeros, and a log-sum-exp of -inf.
     """
@@ -78,11 +99,20 @@ def forward(
         # With few keys, this kernel takes a row of NaN logits for a hidden one, and returns zeros.
         of_keys = (k * 0).sum((2, 3)).repeat_interleave(q.shape[1] // k.shape[1], 1)
         lse = lse + (q * 0).sum(-1) + of_keys.unsqueeze(-1)
+    elif scores.window is not None:
+        out, lse, *_ = windowed_attention()(
+            *_tokens_first(q, k, v), None, None, queries, queries, 0.0, causal, False, scale=scale,
+            window_size_left=scores.window.before, window_size_right=scores.window.after,
+        )  # fmt: skip
+        out = out.transpose(1, 2)
+    elif kernel.name == "flash" and prefers_cudnn(q, k, v, causal):
+        out, lse, *_ = fused_attention("cudnn")(q, k, v, None, True, 0.0, causal, scale=scale)
+        lse = lse.flatten(2)
     elif kernel.name == "flash":
         out, lse, *_ = fused_attention("flash")(q, k, v, 0.0, causal, scale=scale)
     else:
         out, lse, *_ = fused_attention("efficient")(q, k, v, bias, True, 0.0, causal, scale=scale)
-    out, lse = out[..., :head_dim].to(wide(out.dtype)), lse[:, :, :queries, None]
+    out, lse = out[..., :head_dim], lse[:, :, :queries, None]
     if scores.visible is None:
         return out, lse
     blind = ~scores.visible.any(-1, keepdim=True)  # kernels give such a row 0, inf or NaN
@@ -101,9 +131,12 @@ def backward(
     q, k, v = _operands(kernel, q, k, v)
     out, grad = _operand(kernel, out), _operand(kernel, grad)
     bias, causal, scale = _bias(kernel, scores, q), scores.causal, scores.scale
-    # Weights are exp(logit - lse). Where every logit is -inf, any finite lse makes them zero.
-    lse = lse.masked_fill(lse == -math.inf, 0).squeeze(-1)
-    lse = F.pad(lse, (0, -queries % kernel.lse_multiple), value=math.inf).contiguous()
+    lse = lse.squeeze(-1)
+    if bias is not None:  # Weights are exp(logit - lse). Where all are hidden, any finite lse does.
+        lse = lse.masked_fill(lse == -math.inf, 0)
+    if missing := -queries % kernel.lse_multiple:
+        lse = F.pad(lse, (0, missing), value=math.inf)
+    lse = lse.contiguous()
     if kernel.name == "plain":
         weights = (_logits(q, k, bias, scale) - lse.unsqueeze(-1)).exp()
         dlogits = weights * (grad @ v.mT - (grad * out).sum(-1, keepdim=True)) * scale
@@ -112,8 +145,24 @@ def backward(
         grads = fused_attention("cpu", backward=True)(
             grad, q, k, v, out, lse, 0.0, causal, attn_mask=bias, scale=scale
         )
-    elif kernel.name == "flash":
+    elif scores.window is not None:
         seed = q.new_empty(2, dtype=torch.uint64)  # read only for dropout
+        grads = windowed_attention(backward=True)(
+            *_tokens_first(grad, q, k, v, out), lse, None, None, queries, queries, 0.0, causal,
+            seed, seed, scale=scale,
+            window_size_left=scores.window.before, window_size_right=scores.window.after,
+        )  # fmt: skip
+        grads = _tokens_first(*grads)
+    elif kernel.name == "flash" and prefers_cudnn(q, k, v, causal):
+        # cuDNN's plan is cached by the strides of q, k and v, so the others must follow from them.
+        out, grad = (torch.empty_like(q).copy_(x) for x in (out, grad))
+        seed = q.new_empty((), dtype=torch.int64)
+        grads = fused_attention("cudnn", backward=True)(
+            grad, q, k, v, out, lse.unsqueeze(-1), seed, seed, None, None, None,
+            queries, k.shape[2], 0.0, causal, scale=scale,
+        )  # fmt: skip
+    elif kernel.name == "flash":
+        seed = q.new_empty(2, dtype=torch.uint64)
         grads = fused_attention("flash", backward=True)(
             grad, q, k, v, out, lse, None, None, queries, k.shape[2], 0.0, causal, seed, seed,
             scale=scale,
@@ -139,11 +188,20 @@ def _operands(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, 
 def _operand(kernel: Kernel, x: Tensor) -> Tensor:
     x = x.to(kernel.dtype)
     if kernel.name in ("cpu", "plain"):
-        return x
+        return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
     if missing := -x.shape[-1] % _HEAD_DIM_MULTIPLE:
         x = F.pad(x, (0, missing))
-    # Tokens before heads in memory. The efficient backward assumes so of `out`, without a check.
-    return x.transpose(1, 2).contiguous().transpose(1, 2)
+    *outer, inner = x.stride()
+    aligned = all(n > 0 and n % _HEAD_DIM_MULTIPLE == 0 for n in outer) and inner == 1
+    # The efficient backward assumes of `out` that tokens come before heads, without a check.
+    in_order = kernel.name == "flash" or x.transpose(1, 2).is_contiguous()
+    if aligned and in_order and x.storage_offset() % _HEAD_DIM_MULTIPLE == 0:
+        return x
+    return x.transpose(1, 2).clone(memory_format=torch.contiguous_format).transpose(1, 2)
+
+
+def _tokens_first(*tensors: Tensor) -> tuple[Tensor, ...]:
+    return tuple(x.transpose(1, 2) for x in tensors)
 
 
 def _bias(kernel: Kernel, scores: Scores, q: Tensor) -> Tensor | None:

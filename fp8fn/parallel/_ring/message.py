@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fp8fn.kernels import blocks, ops
+from fp8fn.kernels.attention.tile import has_triton
 from fp8fn.kernels.attention.zigzag import Share
 from fp8fn.kernels.ops import operator
 from fp8fn.kernels.targets import target_of
@@ -55,6 +56,10 @@ def decode_message(message: Tensor, shape: list[int], dtype: torch.dtype) -> Ten
     count = math.prod(shape)
     if count == 0:
         return message.new_empty(shape, dtype=dtype)
+    if has_triton(target_of(message.device)):
+        from fp8fn.kernels.triton.decode import decode  # only a GPU needs Triton
+
+        return decode(message, shape, dtype)
     scales = message[count:].view(_SCALE).float().unsqueeze(-1)
     data = message[:count].view(_DATA).view(len(scales), -1)
     return ops.decode(data, scales, list(blocks.ROW), dtype).view(shape)

@@ -1,0 +1,187 @@
+"""Attention on one device, and the checks that it shares with the ring."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp8fn._autodiff.functions import Final, PerExample, mark_constant
+from fp8fn._checks import check_same_device
+from fp8fn._internals import in_graph
+from fp8fn.kernels.attention import tile
+from fp8fn.kernels.attention.whole import attend_whole, attend_whole_backward
+from fp8fn.kernels.attention.zigzag import Band
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_ID_DTYPES = (torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = True,
+    documents: Tensor | None = None,
+    window: int | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """`scaled_dot_product_attention` over packed, padded or windowed sequences, without a mask.
+
+    `q`, `k` and `v` are [batch, heads, sequence, head_dim]. `k` and `v` may have fewer heads, each
+    serving a group of `q`'s.
+
+    `documents` is [batch, sequence] of ids. A query sees only keys with its own id, and negative
+    ids are padding, which gets an output and gradients of zero. With `window=w` a query sees itself
+    and the w - 1 keys before it, and unless `causal` also the w - 1 after it.
+
+    >>> q, v = torch.zeros(1, 1, 4, 1), torch.tensor([2.0, 4.0, 8.0, 9.0]).view(1, 1, 4, 1)
+    >>> attention(q, q, v, documents=torch.tensor([[0, 0, 1, -1]])).flatten()
+    tensor([2., 3., 8., 0.])
+    """
+    q, k, v = operands("attention", q, k, v, "sequence")
+    check_documents("attention", documents, q, "sequence")
+    check_options("attention", window, scale, causal=causal)
+    return attend("attention", q, k, v, documents, documents, causal, window, scale)
+
+
+@in_graph
+def attend(
+    where: str, q: Tensor, k: Tensor, v: Tensor, query_ids: Tensor | None, key_ids: Tensor | None,
+    causal: bool, window: int | None, scale: float | None,
+) -> Tensor:  # fmt: skip
+    """`attention` of checked arguments. With ids of its own, a query may see others but be unseen."""
+    check_same_device(where, q=q, k=k, v=v, documents=query_ids)
+    scale, length = checked_scale(where, scale), q.shape[2]
+    if query_ids is None and (window is None or window >= length) and _is_fused(q, k, v):
+        grouped = bool(q.shape[1] != k.shape[1])
+        return F.scaled_dot_product_attention(
+            q, k, v, is_causal=causal, scale=scale, enable_gqa=grouped
+        )
+    return _Attention.apply(q, k, v, query_ids, key_ids, band_of(length, causal, window), scale)[0]
+
+
+def _is_fused(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether torch will take cuDNN or flash attention, rather than store the scores."""
+    if not q.is_cuda or q.numel() == 0 or any(x.stride(3) != 1 for x in (q, k, v)):
+        return False
+    return tile.choose(tile.target_for(q), q.dtype, q.shape[3], masked=False).name == "flash"
+
+
+class _Attention(PerExample):
+    """Returns the output and the log-sum-exp."""
+
+    @staticmethod
+    def forward(
+        q: Tensor, k: Tensor, v: Tensor, query_ids: Tensor | None, key_ids: Tensor | None,
+        band: Band, scale: float | None,
+    ) -> Any:  # fmt: skip
+        results = attend_whole(q, k, v, query_ids, key_ids, [band.before, band.after], scale)
+        return tuple(x.detach() for x in results)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        *tensors, ctx.band, ctx.scale = inputs
+        mark_constant(ctx, output[1:])
+        ctx.save_for_backward(*tensors, *output)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, _: Any) -> Any:
+        if grad is None:
+            return (None,) * 7
+        return *_Gradients.apply(ctx.band, ctx.scale, *ctx.saved_tensors, grad), *(None,) * 4
+
+
+class _Gradients(Final):
+    """The gradients of q, k and v."""
+
+    @staticmethod
+    def forward(
+        band: Band, scale: float | None, q: Tensor, k: Tensor, v: Tensor, query_ids: Tensor | None,
+        key_ids: Tensor | None, out: Tensor, lse: Tensor, grad: Tensor,
+    ) -> Any:  # fmt: skip
+        reach = [band.before, band.after]
+        grads = attend_whole_backward(q, k, v, query_ids, key_ids, reach, scale, out, lse, grad)
+        return tuple(x.detach() for x in grads)
+
+
+def band_of(length: int, causal: bool, window: int | None) -> Band:
+    before = length if window is None else min(window - 1, length)
+    return Band(before, 0 if causal else before)
+
+
+def checked_scale(where: str, scale: float | None) -> float | None:
+    scale = None if scale is None else float(scale)
+    if scale is not None and not 0 < scale < math.inf:  # kernels scale the -inf of hidden scores
+        raise ValueError(f"{where}: scale must be positive and finite, not {scale}.")
+    return scale
+
+
+def operands(where: str, q: Any, k: Any, v: Any, tokens: str) -> tuple[Tensor, Tensor, Tensor]:
+    """Checked, and as autocast would hand them to SDPA. Errors call their third dim `tokens`."""
+    q, k, v = _operand(where, "q", q), _operand(where, "k", k), _operand(where, "v", v)
+    if not q.dtype == k.dtype == v.dtype:
+        raise TypeError(
+            f"{where}: q, k and v must have one dtype, not {q.dtype}, {k.dtype} and {v.dtype}."
+        )
+    if not (
+        q.ndim == k.ndim == 4
+        and k.shape == v.shape
+        and (q.shape[0], *q.shape[2:]) == (k.shape[0], *k.shape[2:])
+    ):
+        raise ValueError(
+            f"{where}: q, k and v must be [batch, heads, {tokens}, head_dim], and only q "
+            f"may differ, in its heads. Got {list(q.shape)}, {list(k.shape)} and {list(v.shape)}."
+        )
+    if k.shape[1] == 0 or q.shape[1] % k.shape[1]:
+        raise ValueError(
+            f"{where}: the {q.shape[1]} heads of q cannot be shared evenly among the "
+            f"{k.shape[1]} of k and v. Heads are dim 1, and tokens dim 2."
+        )
+    return q, k, v
+
+
+def _operand(where: str, name: str, x: Any) -> Tensor:
+    if not isinstance(x, Tensor) or x.dtype not in _DTYPES:
+        found = x.dtype if isinstance(x, Tensor) else type(x).__name__
+        raise TypeError(
+            f"{where}: {name} must be a tensor of floats with 16 bits or more, not {found}. "
+            "ring_attention(fp8=True) quantizes keys and values for you."
+        )
+    kind = x.device.type
+    if x.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
+        return x.to(torch.get_autocast_dtype(kind))
+    return x
+
+
+def check_documents(where: str, documents: Any, q: Tensor, tokens: str, advice: str = "") -> None:
+    if documents is None:
+        return
+    if not isinstance(documents, Tensor) or documents.dtype not in _ID_DTYPES:
+        found = documents.dtype if isinstance(documents, Tensor) else type(documents).__name__
+        raise TypeError(
+            f"{where}: documents must be a tensor of signed integers, not {found}. For a mask "
+            "that is true at real tokens, pass torch.where(mask, 0, -1)."
+        )
+    expected = [q.shape[0], q.shape[2]]
+    if list(documents.shape) != expected:
+        raise ValueError(
+            f"{where}: documents must be [batch, {tokens}], here {expected}, not "
+            f"{list(documents.shape)}.{advice}"
+        )
+
+
+def check_options(where: str, window: Any, scale: Any, **flags: Any) -> None:
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{where}: {name} must be True or False, not {flag!r}.")
+    is_integer = isinstance(window, (int, torch.SymInt)) and not isinstance(window, bool)
+    if window is not None and not (is_integer and window > 0):
+        raise ValueError(f"{where}: window must be None or a positive integer, not {window!r}.")
+    if scale is not None and not isinstance(scale, (int, float, torch.SymFloat)):
+        raise TypeError(
+            f"{where}: scale must be None or a number, not {type(scale).__name__}. "
+            "To learn a scale, multiply q by it."
+        )
