@@ -14,6 +14,7 @@ from fp8fn._layers.cross_entropy import IGNORED
 from fp8fn._layers.linear import linear_bins
 from fp8fn._model import fusion, linear_module, precast
 from fp8fn._model.arguments import Params, check_filled, check_names, check_params
+from fp8fn._model.attention import route_attention
 from fp8fn._model.audit import Audit
 from fp8fn._model.head import Target, prepare_head, take_loss
 from fp8fn._model.linear_module import stored_slots
@@ -109,6 +110,7 @@ class Transformed:
             linear_module.convert(self._skeleton.get_submodule(name), name, recipe)
         fused = fusion.fuse(module, self._skeleton, selection) if fuse else []
         self._summary = summarize(module, selection, fused)
+        route_attention(module, self._skeleton)
         self._arrange(module, recomputed)
         self._head = prepare_head(module, self._skeleton)
 

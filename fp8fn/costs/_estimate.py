@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from fp8fn import optim, parallel
 from fp8fn._autodiff.grad import value_and_grad
 from fp8fn._internals import fake_store
+from fp8fn._layers.attention import attention
 from fp8fn._layers.plan import describe_kernels
 from fp8fn._model.head import is_causal_lm
 from fp8fn._model.selection import Globs, Selection, select
@@ -114,7 +115,7 @@ def estimate(
                 return _run_step(model, tokens, gpu, chunked=True)
         return _run_step(model, tokens, gpu, chunked=False)
 
-    with _fake_mesh(sizes) as mesh:
+    with _fake_mesh(sizes) as mesh, _masks_as_when_compiled():
         fp8, bf16 = (
             _depth.cost_of_step(functools.partial(step, mesh, *how), copy, blocks, gpu)
             for how in ((recipe, True), (Recipe.named("none"), False))
@@ -127,13 +128,13 @@ def estimate(
 
 
 def traceable(module: Any) -> Any:
-    """A copy on the meta device that builds no mask, since transformers reads values for that."""
+    """A copy on the meta device."""
     import transformers
 
     copy: Any = weightless_copy(module)
     for name, param in module.named_parameters():
         copy.get_parameter(name).requires_grad_(param.requires_grad)
-    if module.is_backend_compatible():
+    if module.is_backend_compatible() and copy.config._attn_implementation not in ("sdpa", "eager"):
         transformers.AttentionInterface.register(_ATTENTION, _attend)
         copy.config._attn_implementation = _ATTENTION
     return copy
@@ -142,10 +143,24 @@ def traceable(module: Any) -> Any:
 def _attend(
     module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    """A window becomes a mask in transformers, under which the kernel skips nothing."""
-    causal = (options.get("sliding_window") or math.inf) > k.shape[2]
-    out = F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
+    """In place of another library's kernel, such as flash-attn's, which takes no meta tensors."""
+    if k.shape == v.shape:
+        out = attention(q, k, v, window=options.get("sliding_window"))
+    else:
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
     return out.transpose(1, 2).contiguous(), None
+
+
+@contextlib.contextmanager
+def _masks_as_when_compiled() -> Iterator[None]:
+    """Unless it is traced, transformers reads values to learn whether it can do without a mask."""
+    from transformers import masking_utils
+
+    is_tracing, masking_utils.is_tracing = masking_utils.is_tracing, lambda *_: True
+    try:
+        yield
+    finally:
+        masking_utils.is_tracing = is_tracing
 
 
 @contextlib.contextmanager

@@ -81,8 +81,8 @@ def arithmetic(name: str, args: Any, kwargs: Any, result: Any) -> tuple[int, str
         (grad, x, weight), transposed, wanted = args[:3], args[7], args[10]
         each = 2 * (x if transposed else grad).numel() * math.prod(weight.shape[1:])
         return each * sum(wanted[:2]), _unit(x)
-    if name.startswith("_scaled_dot_product"):
-        return _attention_flops(name.endswith("backward"), kwargs), "attention"
+    if name.startswith(("_scaled_dot_product", "_flash_attention")):
+        return _attention_flops(name, kwargs), "attention"
     return 0, ""
 
 
@@ -90,15 +90,19 @@ def _unit(x: Tensor) -> str:
     return "bf16" if x.itemsize == 2 else "fp32"
 
 
-def _attention_flops(backward: bool, named: dict[str, Any]) -> int:
+def _attention_flops(name: str, named: dict[str, Any]) -> int:
     """Forward has two matmuls. Backward has four, and computes the scores again."""
     q, k, v = named["query"], named["key"], named["value"]
-    queries, keys = q.shape[2], k.shape[2]
+    heads, tokens = (2, 1) if name.startswith("_flash") else (1, 2)
+    queries, keys, backward = q.shape[tokens], k.shape[tokens], name.endswith("backward")
     pairs, side = queries * keys, min(queries, keys)
     if named["is_causal"]:
         pairs = side * (side + 1) // 2 + (queries - side) * keys
+    for edge in ("left",) if named["is_causal"] else ("left", "right"):
+        if (reach := named.get(f"window_size_{edge}")) is not None and 0 <= reach < side:
+            pairs -= (side - reach) * (side - reach - 1) // 2
     depth = 3 * q.shape[3] + 2 * v.shape[3] if backward else q.shape[3] + v.shape[3]
-    return 2 * q.shape[0] * q.shape[1] * pairs * depth
+    return 2 * q.shape[0] * q.shape[heads] * pairs * depth
 
 
 def kind_of(name: str, inputs: list[Tensor], outputs: list[Tensor], named: dict[str, Any]) -> Kind:

@@ -87,7 +87,8 @@ class Recorder(_internals.TorchDispatchMode):
             return args[0]
         if schema.name == "traced_launch":
             name, reads, writes, flops = args
-            self._note(name, Kind.OPAQUE, reads, writes, flops=flops, arithmetic="fine_fp8")
+            unit = "attention" if name.startswith("attention") else "fine_fp8"
+            self._note(name, Kind.OPAQUE, reads, writes, flops=flops, arithmetic=unit)
             return None
         result = op(*args, **kwargs) if schema.written else self._run(op, args, kwargs)
         self._note_call(schema, args, kwargs, result)

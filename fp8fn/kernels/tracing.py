@@ -6,7 +6,7 @@ from torch import Tensor
 
 @torch.library.custom_op("fp8fn::traced_launch", mutates_args=())
 def traced_launch(name: str, reads: list[Tensor], writes: list[Tensor], flops: int) -> None:
-    """Does nothing. Lists what the kernel reads and writes in full, and its FP8 matmul FLOPs.
+    """Does nothing. Lists what the kernel reads and writes in full, and its matmul FLOPs.
 
     A delayed state counts as warm.
     """

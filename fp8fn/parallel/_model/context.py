@@ -5,18 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp8fn._model.attention import documents_of, other_layer_types, unknown_option
 from fp8fn._model.head import is_causal_lm
 from fp8fn.parallel._comm.mesh import AxisConstants
 from fp8fn.parallel._ring.attention import ring_attention_over
 from fp8fn.parallel._ring.sequence import shard_sequence_over
 
 _IMPLEMENTATION = "fp8fn_ring"
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
-# What models hand to their attention function without it changing the result.
-_HARMLESS = {
-    *("position_ids", "cache_position", "use_cache", "return_dict", "output_hidden_states"),
-    *("shift_labels", "ignore_index", "num_items_in_batch", "output_router_logits"),
-}
 
 
 def check_model(module: Any) -> None:
@@ -31,9 +26,8 @@ def check_model(module: Any) -> None:
 def _obstacle(module: Any) -> str | None:
     if not is_causal_lm(module) or not module.is_backend_compatible():
         return "it is not a transformers causal language model with exchangeable attention"
-    config = module.config
-    if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
-        return f"it has layers of the types {sorted(others)}"
+    if others := other_layer_types(module.config):
+        return f"it has layers of the types {others}"
     if any(isinstance(m, (nn.Conv1d, nn.RNNBase)) for m in module.modules()):
         return "it has convolutions or recurrences along the sequence"
     for owner in module.modules():
@@ -88,10 +82,7 @@ def _documents(positions: Tensor | None, mask: Any, batch: int, length: int) -> 
                 "padding. To pack documents, start position_ids anew for each."
             )
         return torch.where(mask != 0, 0, -1)
-    if positions is None:
-        return None
-    jumps = positions.diff(dim=-1, prepend=positions[:, :1] - 1) != 1
-    return jumps.cumsum(-1).expand(batch, length)
+    return None if positions is None else documents_of(positions, batch)
 
 
 def _attend(
@@ -118,9 +109,8 @@ def _attend(
     window = options.pop("sliding_window", None)
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     options |= {"dropout": dropout != 0, "a mask": attention_mask, "later tokens": not causal}
-    for name, option in options.items():
-        if name not in _HARMLESS and option is not None and option is not False:
-            raise ValueError(f"apply: this attention needs {name}, which the axis 'cp' lacks.")
+    if name := unknown_option(options):
+        raise ValueError(f"apply: this attention needs {name}, which the axis 'cp' lacks.")
     out = ring_attention_over(
         *(query, key, value, axis),
         length=length,

@@ -1,0 +1,191 @@
+"""A transformers decoder's attention, without the mask that transformers would build.
+
+A hook on the decoder turns its padding mask or its positions into ids, once for each call. They
+travel to the layers as a keyword argument, beside an empty 4-D mask that transformers hands on as
+it is. Any call that the ids cannot describe goes the way it would under "sdpa".
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8fn._internals import flash_is_enabled, sees_arguments
+from fp8fn._layers.attention import attend, operands
+
+_IMPLEMENTATION = "fp8fn"
+_IDS = "fp8fn_ids"  # the keyword: the ids of the queries and of the keys, or two of None
+
+# Decoders that only hand their mask to the attention function, by the layers to which they apply
+# the config's `sliding_window`. No interface says either, so the tests compare each with its own.
+_NO_LAYER = (
+    *("Apertus", "Arcee", "Cohere", "Ernie4_5", "Gemma", "Glm", "Glm4", "Glm4Moe", "GPT2"),
+    *("GPTBigCode", "GPTNeoX", "Granite", "GraniteMoe", "Helium", "HunYuanDenseV1", "Llama"),
+    *("Olmo", "Olmo2", "Olmoe", "Phi", "SeedOss"),
+)
+_EVERY_LAYER = ("Ministral3", "Mistral", "Mixtral", "Phi3", "Phimoe", "Qwen3Moe", "Starcoder2")
+_SLIDING_LAYERS = (
+    *("Cohere2", "Exaone4", "Gemma3Text", "Ministral", "Olmo3", "Qwen2", "Qwen2Moe", "Qwen3"),
+    "SmolLM3",
+)
+FAMILIES = (*_NO_LAYER, *_EVERY_LAYER, *_SLIDING_LAYERS)
+
+# What models hand to their attention function without it changing the result.
+HARMLESS = {
+    *("position_ids", "cache_position", "use_cache", "return_dict", "output_hidden_states"),
+    *("shift_labels", "ignore_index", "num_items_in_batch", "output_router_logits"),
+}
+_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "token_type_ids"}
+_OPTIONS = {"dropout", "scaling", "sliding_window", "is_causal"}
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
+
+
+def other_layer_types(config: Any) -> list[str]:
+    """Those that are neither full nor sliding attention."""
+    return sorted(set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES)
+
+
+def unknown_option(options: dict[str, Any], known: set[str] = HARMLESS) -> str | None:
+    """The name of an option that is in use and may change the result."""
+    for name, option in options.items():
+        if name not in known and option is not None and option is not False:
+            return name
+    return None
+
+
+def documents_of(positions: Tensor, batch: int) -> Tensor:
+    """As transformers reads packed sequences: each jump in position starts a document."""
+    jumps = positions.diff(dim=-1, prepend=positions[:, :1] - 1) != 1
+    return jumps.expand(batch, -1).cumsum(-1, dtype=torch.int32)
+
+
+def route_attention(module: nn.Module, skeleton: nn.Module) -> None:
+    """Send the attention of each decoder in `module`'s skeleton through `attention`."""
+    for name, decoder in module.named_modules():
+        family = type(decoder).__name__.removesuffix("Model")
+        if family not in FAMILIES or not _is_original(decoder) or not _can_route(decoder):
+            continue
+        copy: Any = skeleton.get_submodule(name)
+        for index, (_, (layer,)) in enumerate(_blocks(copy)):
+            slides = family in _EVERY_LAYER or (
+                family in _SLIDING_LAYERS and copy.config.layer_types[index] == "sliding_attention"
+            )
+            layer.fp8_window = copy.config.sliding_window if slides else None
+        copy.register_forward_pre_hook(_DescribeMask(), with_kwargs=True)
+        copy.config._attn_implementation = _IMPLEMENTATION
+
+
+def _can_route(decoder: Any) -> bool:
+    """Whether it is causal and under transformers' "sdpa", and no code of the user's sees its mask."""
+    import transformers
+
+    config, sdpa = decoder.config, transformers.AttentionInterface()["sdpa"]
+    if (
+        config._attn_implementation != "sdpa"
+        or not sdpa.__module__.startswith("transformers.")
+        or other_layer_types(config)
+        or not getattr(config, "is_causal", True)
+        or getattr(config, "use_bidirectional_attention", False)
+        or len(_blocks(decoder)) > config.num_hidden_layers
+    ):
+        return False
+    return all(
+        len(layers) == 1  # a second would be cross attention
+        and layers[0].is_causal
+        and all(_is_original(x) and not sees_arguments(x) for x in (block, *layers))
+        and layers[0].config is config
+        for block, layers in _blocks(decoder)
+    )
+
+
+def _blocks(decoder: nn.Module) -> list[tuple[nn.Module, list[Any]]]:
+    """Each block, with its attention layers."""
+    blocks = [block for x in decoder.children() if isinstance(x, nn.ModuleList) for block in x]
+    return [(block, [x for x in block.children() if hasattr(x, "is_causal")]) for block in blocks]
+
+
+def _is_original(module: nn.Module) -> bool:
+    homes = type(module).__module__, type(module).forward.__module__
+    return "forward" not in vars(module) and all(x.startswith("transformers.") for x in homes)
+
+
+class _DescribeMask:
+    """The decoder's hook. Making one registers the implementation, in a new process too."""
+
+    def __init__(self) -> None:
+        import transformers
+        from transformers.masking_utils import sdpa_mask
+
+        transformers.AttentionInterface.register(_IMPLEMENTATION, _attend)
+        transformers.AttentionMaskInterface.register(_IMPLEMENTATION, sdpa_mask)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
+
+    def __call__(self, decoder: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return args, kwargs | _in_place_of_a_mask(decoder, args, kwargs)
+
+
+def _in_place_of_a_mask(decoder: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that describe this call's mask, or none if it is left to transformers."""
+    config, tokens = decoder.config, args[0] if args else kwargs.get("input_ids")
+    x, ndim = (kwargs.get("inputs_embeds"), 3) if tokens is None else (tokens, 2)
+    dropout = getattr(config, "attention_dropout", 0) or getattr(config, "attn_pdrop", 0)
+    if (
+        config._attn_implementation != _IMPLEMENTATION  # a ring has taken over
+        or len(args) > 1
+        or not (isinstance(x, Tensor) and x.ndim == ndim and x.numel())
+        or kwargs.get("is_causal") is not None
+        or unknown_option(kwargs, HARMLESS | _INPUTS)  # such as a cache
+        or (decoder.training and (dropout or decoder.gradient_checkpointing))
+        or not flash_is_enabled()  # as for second derivatives, which only the math kernel has
+    ):
+        return {}
+    batch, length = x.shape[:2]
+    ids: tuple[Tensor | None, ...] = (None, None)
+    mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
+    use_cache = config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]
+    if mask is not None:
+        if not isinstance(mask, Tensor) or mask.shape != (batch, length):
+            return {}
+        # Padding is unseen, but sees the tokens before it, and its logits may count in the loss.
+        key_ids = (mask.to(x.device) != 0).int() - 1
+        ids = torch.zeros_like(key_ids), key_ids
+    elif positions is not None and not use_cache:  # with a cache, transformers sees no documents
+        if positions.shape not in ((1, length), (batch, length)):
+            return {}
+        ids = (documents_of(positions.to(x.device), batch),) * 2
+    return {"attention_mask": x.new_empty((1, 1, 0, 0), dtype=torch.bool), _IDS: ids}
+
+
+def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any) -> Any:
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward as sdpa
+
+    if _IDS not in options:
+        return sdpa(module, q, k, v, attention_mask, **options)
+    (query_ids, key_ids), window = options.pop(_IDS), module.fp8_window
+    if query_ids is None and (window is None or window >= q.shape[2]):
+        return sdpa(module, q, k, v, None, **options)  # the call that `attention` makes on a GPU
+    if (
+        options.get("dropout")
+        or unknown_option(options, HARMLESS | _OPTIONS)
+        or k.shape != v.shape
+        or not (q.is_cpu or q.is_meta or (q.is_cuda and q.dtype != torch.float64))
+    ):
+        return sdpa(module, q, k, v, _dense_mask(q, query_ids, key_ids, window), **options)
+    q, k, v = operands("apply", q, k, v, "sequence")
+    out = attend("apply", q, k, v, query_ids, key_ids, True, window, options.get("scaling"))
+    return out.transpose(1, 2).contiguous(), None
+
+
+def _dense_mask(
+    q: Tensor, query_ids: Tensor | None, key_ids: Tensor | None, window: int | None
+) -> Tensor:
+    """The mask that transformers would have built, for a layer that turns out to need it."""
+    index = torch.arange(q.shape[2], device=q.device)
+    back = index[None, None, :, None] - index
+    visible = (back >= 0) if window is None else (back >= 0) & (back < window)
+    if query_ids is None or key_ids is None:
+        return visible
+    return visible & (query_ids[:, None, :, None] == key_ids[:, None, None])
