@@ -5,7 +5,6 @@ travel to the layers as a keyword argument, beside an empty 4-D mask that transf
 it is. Any call that the ids cannot describe goes the way it would under "sdpa".
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -159,7 +158,9 @@ def _in_place_of_a_mask(decoder: Any, args: Any, kwargs: dict[str, Any]) -> dict
     return {"attention_mask": x.new_empty((1, 1, 0, 0), dtype=torch.bool), _IDS: ids}
 
 
-def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any) -> Any:
+def _attend(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any
+) -> Any:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward as sdpa
 
     if _IDS not in options:

@@ -95,10 +95,35 @@ def test_only_a_model_that_changes_its_logits_holds_them_all():
         )
         with torch.device("meta"):
             module = transformers.Gemma2ForCausalLM(config)
-        return costs.estimate(module, "none", batch_size=4, seq_len=2048).fp8.peak_memory
+        return costs.estimate(module, "none", batch_size=128, seq_len=64).fp8.peak_memory
 
     logits = 4 * 2048 * 2**14 * 2
     assert peak(None) < 2 * logits < peak(30.0)
+
+
+def test_attention_costs_what_the_kernel_that_runs_does():
+    def flops(length=512, **options):
+        sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+        heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 64}
+        with torch.device("meta"):
+            config = transformers.MistralConfig(
+                **sizes | heads | {"sliding_window": None} | options
+            )
+            module = transformers.MistralForCausalLM(config)
+        return costs.estimate(module, "none", batch_size=1, seq_len=length).bf16.flops
+
+    causal, per_pair = flops(), 7 * 2 * 64  # two matmuls forward and five backward
+    hidden = torch.ones(512, 512).tril(-100).sum()
+    assert causal - flops(sliding_window=100) == per_pair * int(hidden)
+    assert flops(attention_dropout=0.1) - causal == per_pair * 512 * 511 // 2  # it gets a mask
+
+
+def test_documents_are_counted_as_one_and_their_backward_has_seven_matmuls():
+    q, documents = torch.empty(1, 4, 512, 16).bfloat16(), torch.zeros(1, 512, dtype=torch.int32)
+    run = fp8fn.value_and_grad(lambda q, ids: fp8fn.attention(q, q, q, documents=ids).sum())
+    cost = costs.trace(run, q, documents)
+    assert (cost.flops, cost.fp8_flops) == (9 * 2 * 64 * 512 * 513 // 2, 0)
+    assert cost.times["attention"] > 0 == cost.times["matmuls"]
 
 
 def test_what_cannot_be_estimated_is_refused():

@@ -43,7 +43,9 @@ def triton_route():
         yield
 
 
-@pytest.mark.parametrize(("causal", "window"), [(True, None), (False, None), (True, 7), (False, 35)])
+@pytest.mark.parametrize(
+    ("causal", "window"), [(True, None), (False, None), (True, 7), (False, 35)]
+)
 def test_documents_in_any_order(causal, window):
     tensors = operands(LENGTH, head_dim=12, dtype=torch.float16)
     tensors[0] = tensors[0].transpose(1, 2).contiguous().transpose(1, 2)

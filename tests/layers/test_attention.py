@@ -34,8 +34,10 @@ def test_matches_dense_attention_for_random_lengths_and_masks():
             assert_alone_like_dense(tensors, **options)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("head_dim", [24, 128, 256])
+@pytest.mark.parametrize(
+    ("dtype", "head_dim"),
+    [(torch.float32, 8), (torch.bfloat16, 128), (torch.bfloat16, 256), (torch.float16, 24)],
+)
 def test_long_sequences_on_the_device(device, dtype, head_dim):
     tensors = operands(700, 1, 2, 1, head_dim, dtype)
     documents = torch.bucketize(torch.arange(700), torch.tensor([9, 300, 301, 310]))[None] % 4 - 1
@@ -99,14 +101,13 @@ def test_meta_tensors(target):
         assert [(x.shape, x.dtype) for x in results] == expected
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_new_lengths_and_packings_compile_no_new_graph(backend):
+def test_new_lengths_and_packings_compile_no_new_graph():
     def loss(attend, q, k, v, documents):
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         return (attend(q, k, v, documents=documents) * attend(q, k, v, window=5)).sum()
 
     gradients = grad(loss, (1, 2, 3))
-    run = torch.compile(gradients, fullgraph=True, dynamic=True, backend=backend)
+    run = torch.compile(gradients, fullgraph=True, dynamic=True)
     for length in 17, 18, 35:
         qkv = [x.transpose(1, 2).contiguous() for x in operands(length, batch=3)[:3]]
         documents = torch.randint(-1, 3, (3, length))

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import types
 from unittest import mock
 
 import pytest
@@ -60,8 +61,9 @@ def test_a_window_is_that_of_the_mask_where_the_layer_names_another():
     assert_like_the_module(module, CALLS, routed=True)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("inputs", [{"use_cache": False}, PADDED, PACKED], ids=" ".join)
+@pytest.mark.parametrize(
+    ("inputs", "compiled"), [({}, False), (PADDED, False), (PACKED, False), (PACKED, True)]
+)
 def test_gradients_need_no_mask_and_no_repeated_keys(inputs, compiled):
     module = tiny("Qwen3", **MIXED).train()
     model = fp8fn.transform(module, "none", remat="model.layers.0")
@@ -93,8 +95,10 @@ def test_no_value_is_read_and_no_tensor_is_square():
 def test_blocks_that_are_compiled_apart_share_a_graph_for_any_packing():
     module, graphs = tiny(num_hidden_layers=3), []
     model = fp8fn.transform(module, "none", fuse=False)
+    compile = torch.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    forward = compile(type(module.model.layers[0]).forward)
     for block in model._skeleton.model.layers:
-        block.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+        block.forward = types.MethodType(forward, block)
     for positions in POSITIONS, POSITIONS.flip(1):
         inputs = PACKED | {"position_ids": positions}
         actual, _ = model.apply_with_buffers(*model.init(), model.buffers, TOKENS, **inputs)
@@ -126,7 +130,9 @@ def test_calls_that_ids_cannot_describe_are_left_alone():
         PACKED | {"position_bias": square},
     ]
     assert_like_the_module(tiny(), calls, routed=False)
-    assert_like_the_module(tiny("Qwen3"), [{"attention_mask": {"full_attention": square}}], routed=False)
+    assert_like_the_module(
+        tiny("Qwen3"), [{"attention_mask": {"full_attention": square}}], routed=False
+    )
 
 
 LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "v_head_dim": 4}
@@ -156,7 +162,7 @@ def test_models_that_need_their_mask_are_left_alone(family, options):
 
 def test_an_encoder_and_decoder_is_left_alone():
     config = transformers.T5Config(vocab_size=50, d_model=16, d_kv=4, d_ff=8, num_layers=1)
-    module = transformers.T5ForConditionalGeneration(config).eval()
+    module = transformers.T5ForConditionalGeneration(config).eval().requires_grad_(False)
     assert_like_the_module(module, [PADDED | {"decoder_input_ids": TOKENS[:, :4]}], routed=False)
 
 

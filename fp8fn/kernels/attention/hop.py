@@ -45,7 +45,7 @@ def attend(
     """The output and the log-sum-exp over these keys and the earlier hops', in fp32 or wider."""
     mask, scale, (k, v) = _mask(documents, where, band), scale_of(q, scale), kv
     target = attention.target_for(q)
-    if not mask.is_plain and varlen.supports(target, q):
+    if varlen.is_best(target, q, masked=not mask.is_plain):
         results = _fake_attend(q)
         varlen.forward_(target, mask, scale, q, k, v, *results, out, lse)
         return results
@@ -68,7 +68,7 @@ def attend_backward(
     """`dq` plus this hop's term of it, and this hop's term of the gradient of `kv`."""
     mask, scale, (k, v) = _mask(documents, where, band), scale_of(q, scale), kv
     target = attention.target_for(q)
-    if not mask.is_plain and varlen.supports(target, q):
+    if varlen.is_best(target, q, masked=not mask.is_plain):
         (total, dkv), lse = _fake_attend_backward(q, kv), lse.contiguous()
         varlen.backward_(target, mask, scale, q, k, v, out, lse, grad, total, dkv[0], dkv[1], dq)
         return total, dkv

@@ -30,11 +30,12 @@ def attend_whole(
     """The output, and the log-sum-exp as [batch, heads, tokens, 1] in fp32 or wider."""
     mask, scale = _mask(q, query_ids, key_ids, band), hop.scale_of(q, scale)
     target = tile.target_for(q)
-    if fused := _one_tile(mask, scale, q):
-        out, lse = tile.forward(*fused, q, k, v)
-    elif varlen.supports(target, q):
+    if varlen.is_best(target, q, masked=mask.query_ids is not None):
         out, lse = _fake_attend(q)
         varlen.forward_(target, mask, scale, q, k, v, out, lse)
+        return out, lse
+    if fused := _one_tile(mask, scale, q):
+        out, lse = tile.forward(*fused, q, k, v)
     else:
         out = torch.zeros_like(q, dtype=wide(q.dtype))
         lse = out.new_full((*q.shape[:3], 1), -math.inf)
@@ -54,11 +55,12 @@ def attend_whole_backward(
     """The gradients of q, k and v."""
     mask, scale = _mask(q, query_ids, key_ids, band), hop.scale_of(q, scale)
     target, lse = tile.target_for(q), lse.contiguous()
-    if fused := _one_tile(mask, scale, q):
-        dq, dk, dv = tile.backward(*fused, q, k, v, out, lse, grad)
-    elif varlen.supports(target, q):
+    if varlen.is_best(target, q, masked=mask.query_ids is not None):
         dq, dk, dv = _fake_attend_backward(q, k, v)
         varlen.backward_(target, mask, scale, q, k, v, out, lse, grad, dq, dk, dv)
+        return dq, dk, dv
+    if fused := _one_tile(mask, scale, q):
+        dq, dk, dv = tile.backward(*fused, q, k, v, out, lse, grad)
     else:
         dq, dk, dv = (torch.zeros_like(x, dtype=wide(x.dtype)) for x in (q, k, v))
         hop.backward_by_tiles_(mask, scale, q, k, v, out, lse, grad, dq, dk, dv)

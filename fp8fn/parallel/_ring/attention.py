@@ -7,7 +7,14 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fp8fn._checks import check_same_device, check_source
 from fp8fn._internals import in_graph
-from fp8fn._layers.attention import attend, band_of, check_documents, check_options, checked_scale, operands
+from fp8fn._layers.attention import (
+    attend,
+    band_of,
+    check_documents,
+    check_options,
+    checked_scale,
+    operands,
+)
 from fp8fn._state import ScaleState, bins_of
 from fp8fn.parallel._comm.mesh import Axis, AxisConstants, axis_of
 from fp8fn.parallel._ring.ring import Ring, RingAttention
