@@ -146,7 +146,7 @@ def prefers_cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:
     with torch.enable_grad():
         q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
         choice = torch._fused_sdp_choice(q, k, v, is_causal=causal, enable_gqa=True)
-    return choice == int(torch.nn.attention.SDPBackend.CUDNN_ATTENTION)
+    return bool(choice == torch.nn.attention.SDPBackend.CUDNN_ATTENTION.value)
 
 
 def reset_method(module: torch.nn.Module) -> Callable[[], Any] | None:

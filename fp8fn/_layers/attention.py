@@ -52,7 +52,7 @@ def attend(
     where: str, q: Tensor, k: Tensor, v: Tensor, query_ids: Tensor | None, key_ids: Tensor | None,
     causal: bool, window: int | None, scale: float | None,
 ) -> Tensor:  # fmt: skip
-    """`attention` of checked arguments. With ids of its own, a query may see others but be unseen."""
+    """`attention` of checked arguments. With ids apart, a token can see and yet be unseen."""
     check_same_device(where, q=q, k=k, v=v, documents=query_ids)
     scale, length = checked_scale(where, scale), q.shape[2]
     if query_ids is None and (window is None or window >= length) and _is_fused(q, k, v):
@@ -65,7 +65,8 @@ def attend(
 
 def _is_fused(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Whether torch will take cuDNN or flash attention, rather than store the scores."""
-    if not q.is_cuda or q.numel() == 0 or any(x.stride(3) != 1 for x in (q, k, v)):
+    on_gpu = q.is_cuda and torch.cuda.is_initialized()  # a fake tensor may have no GPU to ask
+    if not on_gpu or q.numel() == 0 or any(x.stride(3) != 1 for x in (q, k, v)):
         return False
     return tile.choose(tile.target_for(q), q.dtype, q.shape[3], masked=False).name == "flash"
 

@@ -66,17 +66,22 @@ def route_attention(module: nn.Module, skeleton: nn.Module) -> None:
         if family not in FAMILIES or not _is_original(decoder) or not _can_route(decoder):
             continue
         copy: Any = skeleton.get_submodule(name)
-        for index, (_, (layer,)) in enumerate(_blocks(copy)):
-            slides = family in _EVERY_LAYER or (
-                family in _SLIDING_LAYERS and copy.config.layer_types[index] == "sliding_attention"
-            )
-            layer.fp8_window = copy.config.sliding_window if slides else None
+        windows = [_window(family, copy.config, index) for index in range(len(_blocks(copy)))]
+        if any(window is not None and window < 1 for window in windows):
+            continue
+        for (_, (layer,)), window in zip(_blocks(copy), windows, strict=True):
+            layer.fp8_window = window
         copy.register_forward_pre_hook(_DescribeMask(), with_kwargs=True)
         copy.config._attn_implementation = _IMPLEMENTATION
 
 
+def _window(family: str, config: Any, index: int) -> int | None:
+    by_type = family in _SLIDING_LAYERS and config.layer_types[index] == "sliding_attention"
+    return config.sliding_window if by_type or family in _EVERY_LAYER else None
+
+
 def _can_route(decoder: Any) -> bool:
-    """Whether it is causal and under transformers' "sdpa", and no code of the user's sees its mask."""
+    """Whether it is causal and under transformers' "sdpa", and no other code sees its mask."""
     import transformers
 
     config, sdpa = decoder.config, transformers.AttentionInterface()["sdpa"]
@@ -170,7 +175,7 @@ def _attend(
         return sdpa(module, q, k, v, None, **options)  # the call that `attention` makes on a GPU
     if (
         options.get("dropout")
-        or unknown_option(options, HARMLESS | _OPTIONS)
+        or unknown_option(options, HARMLESS | _INPUTS | _OPTIONS)
         or k.shape != v.shape
         or not (q.is_cpu or q.is_meta or (q.is_cuda and q.dtype != torch.float64))
     ):

@@ -23,6 +23,7 @@ def llama_operands():
     return qkv, torch.empty_like(qkv[0])
 
 
+@torch.autograd.set_multithreading_enabled(False)  # or the device thread frees results late
 def measure(f):
     """The counts of a call that is not the first, with its "peak" in bytes."""
     f()

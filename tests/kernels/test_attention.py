@@ -129,7 +129,7 @@ def stand_ins(target):
 
     with (
         torch.library._scoped_library("aten", "IMPL") as library,
-        mock.patch.object(attention, "target_for", lambda x: target),
+        mock.patch.object(attention, "target_for", return_value=target),
     ):
         library.impl(WINDOWED, windowed, "CPU")
         library.impl("_flash_attention_backward", windowed_backward, "CPU")
@@ -173,7 +173,7 @@ def test_each_route_matches_dense_attention(mesh, target, dtype, kernels):
 
 @every_rank({"cp": 3})
 def test_the_ring_takes_cudnn_where_torch_would(mesh):
-    with stand_ins(H100) as ran, mock.patch.object(attention, "prefers_cudnn", lambda *_: True):
+    with stand_ins(H100) as ran, mock.patch.object(attention, "prefers_cudnn", return_value=True):
         for causal in True, False:
             assert_like_dense(mesh, operands(41, head_dim=12, dtype=torch.bfloat16), causal=causal)
     assert ran == {CUDNN}

@@ -1,4 +1,4 @@
-"""The Triton kernels of attention, in the interpreter, whose `dot` is right in fp16 but not bf16."""
+"""The Triton kernels of attention, in fp16: the interpreter has no right `dot` for bf16."""
 
 import contextlib
 import itertools
@@ -36,8 +36,8 @@ DOCUMENTS = torch.tensor(
 @contextlib.contextmanager
 def triton_route():
     with (
-        mock.patch.object(tile, "target_for", lambda x: targets.nvidia(90)),
-        mock.patch.object(varlen, "tiling", lambda *_: varlen.Tiling(16, 16, 16, 16, 4, 1)),
+        mock.patch.object(tile, "target_for", return_value=targets.nvidia(90)),
+        mock.patch.object(varlen, "tiling", return_value=varlen.Tiling(16, 16, 16, 16, 4, 1)),
         mock.patch.object(hop, "_tiles", side_effect=AssertionError),
     ):
         yield

@@ -137,6 +137,7 @@ def backward(
     if missing := -queries % kernel.lse_multiple:
         lse = F.pad(lse, (0, missing), value=math.inf)
     lse = lse.contiguous()
+    grads: tuple[Tensor, ...]
     if kernel.name == "plain":
         weights = (_logits(q, k, bias, scale) - lse.unsqueeze(-1)).exp()
         dlogits = weights * (grad @ v.mT - (grad * out).sum(-1, keepdim=True)) * scale

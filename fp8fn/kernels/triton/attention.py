@@ -11,6 +11,8 @@ a time. Tensors come as (pointer, *strides), and logits are in base 2.
 import triton
 import triton.language as tl
 
+from fp8fn.kernels.triton.tiles import Value
+
 # They vary with the length and the rank, and no load is the wider for knowing their factors.
 _SIZES = ["size", "length", "chunk", "q0", "q1", "k0", "k1", "before", "after"]
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -19,7 +21,7 @@ _SCAN = tl.constexpr(1024)
 
 
 @triton.jit
-def _place(heads, size, ROWS: tl.constexpr):
+def _place(heads: Value, size: Value, ROWS: tl.constexpr) -> Value:
     """This program's sequence, head and tile. Late tiles have the most keys, so they go first."""
     program, tiles = tl.program_id(0), tl.cdiv(size, ROWS)
     sequence, head = program // heads // tiles, program % heads
@@ -27,7 +29,7 @@ def _place(heads, size, ROWS: tl.constexpr):
 
 
 @triton.jit
-def _count(position, theirs, length, chunk):
+def _count(position: Value, theirs: Value, length: Value, chunk: Value) -> Value:
     """`Share.count`, for the share whose chunks start at `theirs`."""
     end = tl.minimum(position, length)
     early = tl.minimum(tl.maximum(end - theirs[0], 0), chunk)
@@ -35,7 +37,7 @@ def _count(position, theirs, length, chunk):
 
 
 @triton.jit
-def _reach(index, ids, sequence, side):
+def _reach(index: Value, ids: Value, sequence: Value, side: Value) -> Value:
     """Each token's id, and the range [low, high) of the other side's tokens in its band."""
     size, length, chunk, mine, theirs, before, after = side
     position = tl.where(index < chunk, mine[0] + index, mine[1] + index - chunk)
@@ -49,7 +51,10 @@ def _reach(index, ids, sequence, side):
 
 
 @triton.jit
-def _span(found, sequence, tile, low, high, size, ROWS: tl.constexpr):
+def _span(
+    found: Value, sequence: Value, tile: Value, low: Value, high: Value, size: Value,
+    ROWS: tl.constexpr,
+) -> Value:  # fmt: skip
     if found is None:
         start, stop = tl.min(low), tl.max(high)
     else:
@@ -59,7 +64,7 @@ def _span(found, sequence, tile, low, high, size, ROWS: tl.constexpr):
 
 
 @triton.jit
-def _visible(reach, ids, sequence, size, others):
+def _visible(reach: Value, ids: Value, sequence: Value, size: Value, others: Value) -> Value:
     own, low, high = reach
     visible = (others[None, :] >= low[:, None]) & (others[None, :] < high[:, None])
     if ids is not None:
@@ -69,27 +74,36 @@ def _visible(reach, ids, sequence, size, others):
 
 
 @triton.jit
-def _pointers(x, sequence, head, start, wanted, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr):
+def _pointers(
+    x: Value, sequence: Value, head: Value, start: Value, wanted: Value, HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> Value:  # fmt: skip
     rows, dims = tl.arange(0, wanted.shape[0])[:, None], tl.arange(0, WIDTH)[None, :]
     first = x[0] + sequence * x[1] + head * x[2] + tl.cast(start, tl.int64) * x[3]
     return first + rows * x[3] + dims.to(tl.int64) * x[4], wanted[:, None] & (dims < HEAD_DIM)
 
 
 @triton.jit
-def _load(x, sequence, head, start, wanted, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr):
+def _load(
+    x: Value, sequence: Value, head: Value, start: Value, wanted: Value, HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> Value:  # fmt: skip
     """The tokens from `start` on, with zeros for those that are not `wanted`."""
     pointers, mask = _pointers(x, sequence, head, start, wanted, HEAD_DIM, WIDTH)
     return tl.load(pointers, mask, 0.0)
 
 
 @triton.jit
-def _store(x, sequence, head, start, wanted, values, HEAD_DIM: tl.constexpr):
+def _store(
+    x: Value, sequence: Value, head: Value, start: Value, wanted: Value, values: Value,
+    HEAD_DIM: tl.constexpr,
+) -> None:  # fmt: skip
     pointers, mask = _pointers(x, sequence, head, start, wanted, HEAD_DIM, values.shape[1])
     tl.store(pointers, values.to(x[0].dtype.element_ty), mask)
 
 
 @triton.jit
-def _find_span(found, ids, other_ids, side, ROWS: tl.constexpr):
+def _find_span(found: Value, ids: Value, other_ids: Value, side: Value, ROWS: tl.constexpr) -> None:
     size = side[0]
     sequence, _, tile = _place(1, size, ROWS)
     own, low, high = _reach(tile * ROWS + tl.arange(0, ROWS), ids, sequence, side)
@@ -109,9 +123,10 @@ def _find_span(found, ids, other_ids, side, ROWS: tl.constexpr):
 
 @triton.jit(do_not_specialize=_SIZES)
 def spans(
-    query_spans, key_spans, query_ids, key_ids, size, length, chunk, q0, q1, k0, k1, before, after,
-    ROWS: tl.constexpr,
-):  # fmt: skip
+    query_spans: Value, key_spans: Value, query_ids: Value, key_ids: Value, size: Value,
+    length: Value, chunk: Value, q0: Value, q1: Value, k0: Value, k1: Value, before: Value,
+    after: Value, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
     """Writes [batch, tiles, 2]. A span may hold other documents too, if ids come in no order."""
     side = size, length, chunk, (q0, q1), (k0, k1), before, after
     _find_span(query_spans, query_ids, key_ids, side, ROWS)
@@ -122,11 +137,12 @@ def spans(
 
 @triton.jit(do_not_specialize=_SIZES)
 def forward(
-    q, k, v, out, lse, earlier_out, earlier_lse, found, scale,
-    query_ids, key_ids, size, length, chunk, q0, q1, k0, k1, before, after,
+    q: Value, k: Value, v: Value, out: Value, lse: Value, earlier_out: Value, earlier_lse: Value,
+    found: Value, scale: Value, query_ids: Value, key_ids: Value, size: Value, length: Value,
+    chunk: Value, q0: Value, q1: Value, k0: Value, k1: Value, before: Value, after: Value,
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Writes `out` and `lse`, over these keys and those of the earlier results, if any."""
     sequence, head, tile = _place(HEADS, size, ROWS)
     row, side = tile * ROWS, (size, length, chunk, (q0, q1), (k0, k1), before, after)
@@ -161,11 +177,12 @@ def forward(
 
 @triton.jit(do_not_specialize=_SIZES)
 def query_gradients(
-    q, k, v, out, grad, lse, delta, dq, earlier_dq, found, scale,
-    query_ids, key_ids, size, length, chunk, q0, q1, k0, k1, before, after,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr,
-):  # fmt: skip
+    q: Value, k: Value, v: Value, out: Value, grad: Value, lse: Value, delta: Value, dq: Value,
+    earlier_dq: Value, found: Value, scale: Value, query_ids: Value, key_ids: Value, size: Value,
+    length: Value, chunk: Value, q0: Value, q1: Value, k0: Value, k1: Value, before: Value,
+    after: Value, HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
     """Writes `dq`, added to any earlier one, and `delta`: each query's sum of `out * grad`."""
     sequence, head, tile = _place(HEADS, size, ROWS)
     row, side = tile * ROWS, (size, length, chunk, (q0, q1), (k0, k1), before, after)
@@ -196,11 +213,12 @@ def query_gradients(
 
 @triton.jit(do_not_specialize=_SIZES)
 def key_gradients(
-    q, k, v, grad, lse, delta, dk, dv, found, scale,
-    query_ids, key_ids, size, length, chunk, q0, q1, k0, k1, before, after,
+    q: Value, k: Value, v: Value, grad: Value, lse: Value, delta: Value, dk: Value, dv: Value,
+    found: Value, scale: Value, query_ids: Value, key_ids: Value, size: Value, length: Value,
+    chunk: Value, q0: Value, q1: Value, k0: Value, k1: Value, before: Value, after: Value,
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Writes `dk` and `dv`, summed over each group of query heads."""
     sequence, kv_head, tile = _place(HEADS // GROUP, size, ROWS)
     row, side = tile * ROWS, (size, length, chunk, (k0, k1), (q0, q1), after, before)

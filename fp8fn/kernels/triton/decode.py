@@ -7,15 +7,16 @@ from torch import Tensor
 
 from fp8fn.kernels.triton import launch
 from fp8fn.kernels.triton.launch import Candidate, Launch
+from fp8fn.kernels.triton.tiles import Value
 
 _ELEMENTS = 4096  # of a tile
 
 
 @triton.jit
 def _decode(
-    message, out, rows, cols, rows_per_scale, TOP: tl.constexpr,
+    message: Value, out: Value, rows: Value, cols: Value, rows_per_scale: Value, TOP: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     across = tl.cdiv(cols, TILE_COLS)
     row = (tl.program_id(0) // across).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     col = tl.program_id(0) % across * TILE_COLS + tl.arange(0, TILE_COLS)[None, :]
