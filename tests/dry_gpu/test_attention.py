@@ -53,12 +53,13 @@ def test_no_mask_costs_more_launches_or_memory_than_sdpa(sm):
 
 
 @on_dry_gpu
-def test_compiling_adds_no_launch():
+def test_compiled_it_launches_no_more_than_compiled_sdpa():
     documents = torch.empty(1, LENGTH, dtype=torch.int32, device="cuda")
+    torchs = partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    sdpa = measure_step(torch.compile(lambda *qkv: torchs(*qkv)))
     compiled = torch.compile(fp8fn.attention, fullgraph=True)
     for masks in {}, {"window": 1024}, {"documents": documents}:
-        eager = measure_step(fp8fn.attention, **masks)
-        assert measure_step(compiled, **masks)["launches"] == eager["launches"]
+        assert measure_step(compiled, **masks)["launches"] <= sdpa["launches"]
 
 
 @on_dry_gpu
