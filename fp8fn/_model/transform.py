@@ -15,6 +15,7 @@ from fp8fn._layers.cross_entropy import IGNORED
 from fp8fn._layers.linear import linear_bins
 from fp8fn._model import fusion, linear_module, precast
 from fp8fn._model.arguments import Params, check_filled, check_names, check_params
+from fp8fn._model.attention import route_attention
 from fp8fn._model.audit import Audit
 from fp8fn._model.compiled import compile_blocks, uncompiled
 from fp8fn._model.head import Target, prepare_head, take_loss
@@ -118,6 +119,7 @@ class Transformed:
             linear_module.convert(self._skeleton.get_submodule(name), name, recipe)
         fused = fusion.fuse(module, self._skeleton, selection) if fuse else []
         self._summary = summarize(module, selection, fused, self._compiled)
+        route_attention(module, self._skeleton)
         self._arrange(module, recomputed)
         self._head = prepare_head(module, self._skeleton)
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from fp8fn.kernels import blocks, ops, scales
 from fp8fn.kernels.blocks import Block
-from fp8fn.kernels.gemm import cpu
 from fp8fn.kernels.formats import FORMATS, FP32_EXPONENT, Cast, Format
+from fp8fn.kernels.gemm import cpu
 
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _ROWS_AT_ONCE = 16  # for a column's amax
