@@ -19,7 +19,7 @@ import fp8fn
 from tests.dry_gpu.counters import counting
 
 TOKENS, WARM_UP = 8192, 3
-RECIPES = ["tensorwise", "delayed", "rowwise", "rowwise_with_gw_hp", "blockwise", "mxfp8"]
+RECIPES = ["none", "tensorwise", "delayed", "rowwise", "rowwise_with_gw_hp", "blockwise", "mxfp8"]
 MODES = ["eager", "blocks compiled", "compiled"]
 
 Run = Callable[[], Any]

@@ -141,6 +141,8 @@ def _verdicts(found: costs.Estimate, tokens: int) -> list[str]:
         f"{gpu.fp8_efficiency:.1%} with one scale and {gpu.fine_fp8_efficiency:.0%} with more, "
         f"attention {gpu.attention_efficiency:.0%}, memory {gpu.memory_efficiency:.0%}, "
         f"links {gpu.link_efficiency:.0%}",
+        f"Assumed host time: {gpu.host_latency * 1e6:.0f} microseconds a kernel, or "
+        f"{_milliseconds(found.fp8.kernels * gpu.host_latency)} beside the GPU's work",
     ]
 
 

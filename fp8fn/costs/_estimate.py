@@ -1,6 +1,7 @@
 """A language model's training step, traced in FP8 and in bf16."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import sys
@@ -117,7 +118,7 @@ def estimate(
 
     with _fake_mesh(sizes) as mesh, _masks_as_when_compiled():
         fp8, bf16 = (
-            _depth.cost_of_step(functools.partial(step, mesh, *how), copy, blocks, gpu)
+            _with_host(_depth.cost_of_step(functools.partial(step, mesh, *how), copy, blocks, gpu), gpu)
             for how in ((recipe, True), (Recipe.named("none"), False))
         )
     with targets.assume(target_for(gpu)):
@@ -125,6 +126,12 @@ def estimate(
     small = too_small(module, recipe, tokens=-(-tokens.numel() // cp), gpu=gpu, tp=tp)
     small = [name for name in small if name not in chosen.left_out]
     return Estimate(gpu=gpu, kernels=kernels, fp8=fp8, bf16=bf16, too_small=tuple(small))
+
+
+def _with_host(cost: Cost, gpu: GPU) -> Cost:
+    """Launches run ahead of the GPU, so the host costs only what it takes beyond the GPU's time."""
+    waiting = max(cost.kernels * gpu.host_latency - cost.seconds, 0.0)
+    return dataclasses.replace(cost, times=cost.times | {"host": waiting})
 
 
 def traceable(module: Any) -> Any:

@@ -27,6 +27,7 @@ class GPU:
         attention_efficiency: the same for flash attention, of `bf16_flops`.
         memory_efficiency, link_efficiency: the shares of `bandwidth`, and of `link` and `network`.
         kernel_latency, collective_latency: the seconds that each adds, whatever its size.
+        host_latency: the seconds that the host takes to launch a kernel, while others run.
         usable_memory: the share of `memory` left by the runtime and the allocator's gaps.
 
     >>> GPU.named("h100").fp8_flops
@@ -51,6 +52,7 @@ class GPU:
     link_efficiency: float = 0.75
     kernel_latency: float = 3e-6
     collective_latency: float = 20e-6
+    host_latency: float = 30e-6
     usable_memory: float = 0.92
 
     def __post_init__(self) -> None:

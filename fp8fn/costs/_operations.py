@@ -50,6 +50,7 @@ class Operation:
     writes: list[Access]
     flops: int = 0
     arithmetic: str = ""
+    fp32_flops: int = 0  # between its matmuls, which wait for them
     sent: float = 0
     ranks: Sequence[int] = field(default=())
 

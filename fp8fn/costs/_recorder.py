@@ -86,9 +86,10 @@ class Recorder(_internals.TorchDispatchMode):
             self._note(schema.name, Kind.WAIT, args[:1], args[:1])
             return args[0]
         if schema.name == "traced_launch":
-            name, reads, writes, flops = args
+            name, reads, writes, flops, *rest = args
             unit = "attention" if name.startswith("attention") else "fine_fp8"
-            self._note(name, Kind.OPAQUE, reads, writes, flops=flops, arithmetic=unit)
+            work = {"flops": flops, "arithmetic": unit, "fp32_flops": sum(rest)}
+            self._note(name, Kind.OPAQUE, reads, writes, **work)
             return None
         result = op(*args, **kwargs) if schema.written else self._run(op, args, kwargs)
         self._note_call(schema, args, kwargs, result)

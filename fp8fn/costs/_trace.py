@@ -28,6 +28,7 @@ class Cost:
         wire: the bytes that are sent to other ranks.
         kernels: how many are launched.
         times: the seconds for "matmuls", "attention", "other kernels" and "waiting" for the wire.
+            Those of an `Estimate` also have "host", for as long as the GPU waits for launches.
     """
 
     flops: int
@@ -155,7 +156,8 @@ def _times(kernels: Iterable[Operation], gpu: GPU) -> dict[str, float]:
                 "other kernels",
             )
             if kernel.flops:
-                seconds = max(seconds, kernel.flops / rates[kernel.arithmetic])
+                rescaling = kernel.fp32_flops / gpu.fp32_flops
+                seconds = max(seconds, kernel.flops / rates[kernel.arithmetic] + rescaling)
                 key = "attention" if kernel.arithmetic == "attention" else "matmuls"
             times[key] += seconds + gpu.kernel_latency
     return times

@@ -95,4 +95,6 @@ def _plan(static: Any, inputs: list[Tensor], device: torch.device) -> program.Bl
     args = (*operands, out, m, n, depth, tl.constexpr(step))
     tiles = _SM89_CANDIDATES if target_of(device).sm == 89 else _CANDIDATES
     call = Launch("gemm", gemm_kernel, args, (m, n), tiles)
-    return program.Blueprint([out], [program.Step(call, inputs, [out], 2 * m * n * depth)])
+    # After each run, a result takes a product of scales and a multiply-add: the time of 4 FLOPs.
+    flops = 2 * m * n * depth, 4 * m * n * -(-depth // step)
+    return program.Blueprint([out], [program.Step(call, inputs, [out], *flops)])

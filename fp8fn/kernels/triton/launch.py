@@ -82,7 +82,7 @@ def is_forced() -> bool:
 
 
 def run(
-    launch: Launch, like: Tensor, reads: list[Tensor], writes: list[Tensor], flops: int = 0
+    launch: Launch, like: Tensor, reads: list[Tensor], writes: list[Tensor], flops: int = 0, fp32_flops: int = 0
 ) -> tuple[Any, Candidate] | None:
     """Launch on the device of `like`. The rest is what `traced_launch` shows on meta tensors.
 
@@ -90,7 +90,7 @@ def run(
     other addresses, and that tile.
     """
     if like.is_meta:
-        traced_launch(launch.name, reads, writes, flops)
+        traced_launch(launch.name, reads, writes, flops, fp32_flops)
         return None
     with torch.cuda.device_of(like):
         tile, final = _choose(launch, like.device)

@@ -24,6 +24,7 @@ class Step(NamedTuple):
     reads: list[Tensor]
     writes: list[Tensor]
     flops: int = 0
+    fp32_flops: int = 0
 
 
 class Blueprint(NamedTuple):
@@ -92,9 +93,9 @@ class _Program:
             return getattr(value, "_make", type(value))(map(real, value))
 
         launchers = []
-        for call, reads, writes, flops in self.steps:
+        for call, reads, writes, *flops in self.steps:
             actual = call._replace(args=real(call.args))
-            if settled := launch.run(actual, tensors[0], real(reads), real(writes), flops):
+            if settled := launch.run(actual, tensors[0], real(reads), real(writes), *flops):
                 start, tile = settled
                 launchers.append((start, self._filler((*call.args, tile.rows, tile.cols))))
         if len(launchers) == len(self.steps):
