@@ -25,6 +25,10 @@ def convert_float(data, source, target, rounding):
 
 @pytest.fixture
 def interpreter(monkeypatch):
+    repair(monkeypatch)
+
+
+def repair(monkeypatch):
     module = pytest.importorskip("triton.runtime.interpreter")
     monkeypatch.setattr(module, "_convert_float", convert_float)
     program = pytest.importorskip("fp8fn.kernels.triton.program")

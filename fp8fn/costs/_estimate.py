@@ -118,7 +118,9 @@ def estimate(
 
     with _fake_mesh(sizes) as mesh, _masks_as_when_compiled():
         fp8, bf16 = (
-            _with_host(_depth.cost_of_step(functools.partial(step, mesh, *how), copy, blocks, gpu), gpu)
+            _with_host(
+                _depth.cost_of_step(functools.partial(step, mesh, *how), copy, blocks, gpu), gpu
+            )
             for how in ((recipe, True), (Recipe.named("none"), False))
         )
     with targets.assume(target_for(gpu)):

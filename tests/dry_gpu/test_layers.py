@@ -48,7 +48,9 @@ def test_a_later_call_only_allocates_and_launches(sm, recipe, launches):
     x, weight, grad = operands()
     linear_and_grads(x, weight, grad, recipe)
     planners = mock.patch.object(program, "_Program", side_effect=AssertionError("planned again"))
-    jit = mock.patch.object(triton.JITFunction, "run", side_effect=AssertionError("looked up again"))
+    jit = mock.patch.object(
+        triton.JITFunction, "run", side_effect=AssertionError("looked up again")
+    )
     with planners, jit, counting() as counts:
         linear_and_grads(x, weight, grad, recipe)
     assert (counts["launches"], counts["sync"], counts["misaligned"]) == (launches, 0, 0)
@@ -71,10 +73,14 @@ def test_a_later_call_passes_the_addresses_that_triton_would():
     for _ in range(2):
         weights = [torch.empty(n, 2 * 272, device="cuda")[:, 16:288] for n in (48, 16)]
         with mock.patch.object(launcher, "__call__") as start:
-            casts = prepare_by_triton(weights, spec, None, [None] * 2, later=spec, join=Join(0, True, False))
+            casts = prepare_by_triton(
+                weights, spec, None, [None] * 2, later=spec, join=Join(0, True, False)
+            )
         storages = [x.untyped_storage() for x in (*weights, *casts[0].straight, casts[0].amax)]
         bases = [range(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
-        seen.append([relative((*call.args[:3], *call.args[9:]), bases) for call in start.call_args_list])
+        seen.append(
+            [relative((*call.args[:3], *call.args[9:]), bases) for call in start.call_args_list]
+        )
     assert len(seen[0]) == 2
     assert seen[0] == seen[1]
 

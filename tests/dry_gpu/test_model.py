@@ -28,7 +28,11 @@ def test_two_compiled_blocks_take_at_most_twice_the_launches_of_bf16():
 
 @pytest.mark.parametrize(
     ("sm", "recipe", "flags"),
-    [(80, "tensorwise", []), (90, "blockwise", ["--compile"]), (100, "mxfp8", ["--accumulate", "2"])],
+    [
+        (80, "tensorwise", []),
+        (90, "blockwise", ["--compile"]),
+        (100, "mxfp8", ["--accumulate", "2"]),
+    ],
 )
 @on_dry_gpu
 def test_the_command_trains_on_packed_documents(sm, recipe, flags, tmp_path):

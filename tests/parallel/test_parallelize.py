@@ -1,6 +1,7 @@
 """Whole models on a mesh, against their own autograd in one process."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import fp8fn
 from fp8fn import checkpoint, optim, value_and_grad
 from fp8fn import parallel as par
+from fp8fn.kernels import targets
 from fp8fn.parallel import P, parallelize, shard, shard_map
+from tests.interpreter import repair
+from tests.kernels.gemm_rules import Gemm
 from tests.parallel.models import (
     batch,
     language_model,
@@ -108,6 +112,50 @@ def test_sequence_parallel_block_is_recomputed_and_compiled_under_every_recipe(m
     )
     # With one block and this seed no value sits on a rounding boundary, so FP8 matches closely too.
     assert_same((results[0], flat(results[1])), (loss, flat(grads)), 1e-3)
+
+
+@pytest.mark.parametrize(("recipe", "remat"), [("rowwise", ()), ("delayed", BLOCKS)])
+@every_rank({"dp": 2, "tp": 2}, {"cp": 2})
+def test_blocks_that_are_compiled_share_one_graph(mesh, recipe, remat):
+    module, data = language_model(layers=3), batch(size=4)
+    counter, compile = CompileCounterWithBackend("aot_eager"), torch.compile
+    with mock.patch.object(torch, "compile", lambda f: compile(f, backend=counter)):
+        model = parallelize(module, mesh, recipe, remat=remat, compile=BLOCKS)
+    results = loss_and_grads(model, *data)
+    assert counter.frame_count == 1
+    assert_same(results, loss_and_grads(parallelize(module, mesh, recipe), *data), 1e-4)
+
+
+class Shares(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k = nn.Linear(128, 512, bias=False), nn.Linear(128, 256)
+
+    def forward(self, x):
+        return self.q(x).square().sum() + self.k(x).sum()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is off")
+@pytest.mark.parametrize(("recipe", "gemms"), [("rowwise", 4), ("blockwise", 3), ("tensorwise", 6)])
+@every_rank({"dp": 2}, {"tp": 2})
+def test_layers_with_one_input_share_their_gemms(mesh, recipe, gemms):
+    styles = {"0": "split", "1": "gather", "1.?": "column"}
+    module, plan = (
+        nn.Sequential(nn.Identity(), Shares()),
+        styles if "tp" in mesh.mesh_dim_names else None,
+    )
+    model = parallelize(module, mesh, recipe, plan=plan)
+    params, x = model.init()[0], shard(torch.randn(2, 6, 128), model.batch_spec, mesh)
+    specs = (model.specs, model.batch_spec)
+    step = value_and_grad(
+        shard_map(lambda p, x: par.psum(model.apply(p, {}, x), mesh), mesh, specs, P()), (0, 1)
+    )
+    expected = step(params, x)
+    with pytest.MonkeyPatch.context() as patch, targets.assume(targets.nvidia(90)):
+        repair(patch)
+        patch.setattr(F, "scaled_mm", gemm := Gemm(90))
+        assert_same(step(params, x), expected, 2e-3)  # the odd gradient tips in FP8
+    assert len(gemm.calls) == gemms
 
 
 class Breaks(nn.Module):

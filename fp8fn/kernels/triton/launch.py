@@ -82,7 +82,12 @@ def is_forced() -> bool:
 
 
 def run(
-    launch: Launch, like: Tensor, reads: list[Tensor], writes: list[Tensor], flops: int = 0, fp32_flops: int = 0
+    launch: Launch,
+    like: Tensor,
+    reads: list[Tensor],
+    writes: list[Tensor],
+    flops: int = 0,
+    fp32_flops: int = 0,
 ) -> tuple[Any, Candidate] | None:
     """Launch on the device of `like`. The rest is what `traced_launch` shows on meta tensors.
 
