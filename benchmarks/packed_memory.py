@@ -16,6 +16,7 @@ from pathlib import Path
 
 def peak_bytes(data: Path, flags: list[str]) -> int:
     command = [sys.executable, "-m", "fp8fn", "train", "--data", str(data), *flags]
+    command += ["--out", str(data.with_suffix(""))]
     quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
     on_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     _, status, usage = os.wait4(os.posix_spawn(command[0], command, on_cpu, file_actions=quiet), 0)
