@@ -14,10 +14,11 @@ from fp8fn._recipe import MATMULS, Recipe, resolve
 from fp8fn.kernels import blocks, layouts, ops, scales
 from fp8fn.kernels.cast import fused, reference
 from fp8fn.kernels.cast.fused import Normed
-from fp8fn.kernels.cast.prepare import prepare
+from fp8fn.kernels.cast.prepare import by_triton, prepare, prepare_by_triton
 from fp8fn.kernels.cast.recast import recast
-from fp8fn.kernels.cast.specs import Casts, Operand, OperandSpec
-from fp8fn.kernels.targets import Target, target_of
+from fp8fn.kernels.cast.specs import Casts, Join, Operand, OperandSpec
+from fp8fn.kernels.check_step import check_step_kernels, relative_error
+from fp8fn.kernels.targets import TILE, Target, target_of
 
 # M, K and N. Triton compiles other kernels for multiples of 16, and for whole tiles.
 _RAGGED, _ALIGNED, _WHOLE = (133, 170, 75), (144, 272, 160), (128, 256, 384)
@@ -54,9 +55,9 @@ _Errors = Iterator[tuple[str, _Twin, float]]
 def check_kernels(recipe: str | Recipe, device: torch.device | str) -> list[KernelCheck]:
     """Run each kernel that `recipe` gets on `device`, and compare it with its twin on the CPU.
 
-    That is the casts, the fused RMSNorm and SwiGLU, and the matmuls. The shapes are ragged, the
-    tensors bf16 and fp32, and the casts meet non-finite values too. On a GPU, the first call
-    compiles the kernels.
+    That is the casts, the fused RMSNorm and SwiGLU, and the matmuls, and on a GPU attention, the
+    loss and the optimizer. The shapes are ragged, the tensors bf16 and fp32, and the casts meet
+    non-finite values too. On a GPU, the first call compiles the kernels.
 
     >>> all(check.ok for check in check_kernels("rowwise", "cpu"))
     True
@@ -71,10 +72,11 @@ def check_kernels(recipe: str | Recipe, device: torch.device | str) -> list[Kern
             with context:
                 for kernel, twin, error in _errors(plan, shape, dtype, device):
                     worst[kernel, twin] = max(error, worst.get((kernel, twin), 0.0))
-    return [
+    checks = [
         KernelCheck(kernel, twin.name, error, error <= twin.tolerance)
         for (kernel, twin), error in worst.items()
     ]
+    return checks + [KernelCheck(*row) for row in check_step_kernels(device)]
 
 
 def _rounds(
@@ -103,6 +105,7 @@ def _errors(
     m, k, n = shape
     x, weight, grad = matrix(m, k), matrix(n, k), matrix(m, n)
     yield from _products(plan, x, weight, grad, device)
+    yield from _joined(plan, weight, grad, device)
     gate, up, of_hidden, gain = (matrix(rows, k, 0.25) for rows in (m, m, m, 1))
     # An empty state, and a warm one that is small enough for some values to saturate.
     states = [torch.zeros(scales.BINS), scales.observe(torch.tensor(8.0), plan.recipe.input_dtype)]
@@ -128,7 +131,7 @@ def _products(plan: Plan, x: Tensor, weight: Tensor, grad: Tensor, device: torch
         )
         result = product(a, b, x.dtype, fast_accum=name == "forward")
         expected = _values(a, product.a).double() @ _values(b, product.b).double().mT
-        yield f"{name} matmul", _PRODUCT, _error(result, expected)
+        yield f"{name} matmul", _PRODUCT, relative_error(result, expected)
 
 
 def _casts(
@@ -147,7 +150,7 @@ def _casts(
             if bins is not None and (amax := casts[2]) is not None:
                 dtype = plan.recipe.grad_dtype if matrix is grad else plan.recipe.input_dtype
                 expected = scales.observe(amax.cpu(), dtype)
-                yield "observation", _OBSERVE, _error(ops.observe(amax, dtype), expected)
+                yield "observation", _OBSERVE, relative_error(ops.observe(amax, dtype), expected)
     if (need := plan.grad_input.b) and bins is None:
         stored = quantize(weight.float(), block=(1, -1))
         there = Operand(stored.data.to(device), stored.scale.to(device))
@@ -157,6 +160,28 @@ def _casts(
             _CAST,
             _cast_error(casts, dequantize(stored), None, need, None),
         )
+
+
+def _joined(plan: Plan, weight: Tensor, grad: Tensor, device: torch.device) -> _Errors:
+    """The casts of two layers that share their GEMMs, against those of one that has all rows."""
+    sizes, to_input, to_weight = [TILE, len(weight) - TILE], plan.grad_input, plan.grad_weight
+    if sizes[1] <= 0 or sizes[1] % TILE:
+        return
+    uses = [
+        (weight, 0, plan.forward.b if plan.forward.can_join("n", sizes) else None, None),
+        (weight, 0, None, to_input.b if to_input.can_join("k", sizes) else None),
+        (
+            grad,
+            1,
+            to_input.a if to_input.can_join("k", sizes) else None,
+            to_weight.a if to_weight.can_join("m", sizes) else None,
+        ),
+    ]
+    for matrix, dim, straight, transposed in uses:
+        if by_triton(matrix, straight, transposed):
+            parts, join = matrix.to(device).split(sizes, dim), Join(dim, True, True)
+            casts = prepare_by_triton(parts, straight, transposed, [None, None], join=join)[0]
+            yield "joined casts", _CAST, _cast_error(casts, matrix, straight, transposed, None)
 
 
 def _norm(
@@ -210,12 +235,12 @@ def _cast_error(
     transposed: OperandSpec | None,
     bins: Tensor | None,
 ) -> float:
-    errors = [] if casts[2] is None else [_error(casts[2], x.abs().amax().view(1, 1))]
+    errors = [] if casts[2] is None else [relative_error(casts[2], x.abs().amax().view(1, 1))]
     for operand, matrix, need in zip(casts[:2], (x, x.mT), (straight, transposed), strict=True):
         if need is not None:
             assert operand is not None
             twin = Operand(*reference.cast(matrix, need.cast, bins)[:2])
-            errors.append(_error(_values(operand, need), _values(twin, need)))
+            errors.append(relative_error(_values(operand, need), _values(twin, need)))
     return max(errors)
 
 
@@ -226,15 +251,6 @@ def _values(operand: Operand, need: OperandSpec) -> Tensor:
         return data
     grid = layouts.to_grid(operand.scale.cpu(), data.shape, block)
     return blocks.untile(blocks.tile(data, block) * blocks.over_tiles(grid), data.shape)
-
-
-def _error(actual: Tensor, expected: Tensor) -> float:
-    actual, expected = actual.cpu().double(), expected.double()
-    finite = expected.isfinite()
-    if not torch.equal(actual.isfinite(), finite):
-        return math.inf
-    difference = (actual - expected)[finite].norm()
-    return float(difference / expected[finite].norm()) if difference else 0.0
 
 
 def _to(bins: Tensor | None, device: torch.device) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""Running the Triton kernels of the loss and the optimizer against their references."""
+"""Running the Triton kernels of attention, the loss and the optimizer against their references."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fp8fn.kernels import adamw, sums
 from fp8fn.kernels import softmax_gradient as softmax
+from fp8fn.kernels.attention.whole import attend_whole, attend_whole_backward
 from fp8fn.kernels.targets import target_of
 
 Draw = Callable[..., Tensor]
@@ -15,6 +16,7 @@ _Pairs = Iterator[tuple[Tensor, Tensor]]
 
 # A result that differs in fp32's last bits is now and then rounded to its neighbour in bf16.
 _TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2e-3}
+_ATTENTION_TOLERANCE = 2**-6  # its probabilities are rounded to 16 bits too
 
 
 def check_step_kernels(device: torch.device) -> list[tuple[str, str, float, bool]]:
@@ -26,13 +28,42 @@ def check_step_kernels(device: torch.device) -> list[tuple[str, str, float, bool
     def draw(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.randn(shape, generator=generator, device="cpu").to(dtype)
 
-    kernels = {"softmax gradient": _softmax, "AdamW": _adamw, "sums of gradients": _sums}
+    kernels = {
+        "attention over documents": _attention,
+        "softmax gradient": _softmax,
+        "AdamW": _adamw,
+        "sums of gradients": _sums,
+    }
     for name, pairs in kernels.items():
         with torch.no_grad():
-            errors = [(_error(a, b), _TOLERANCES[b.dtype]) for a, b in pairs(draw, device)]
+            errors = [(relative_error(a, b), _tolerance(b)) for a, b in pairs(draw, device)]
         ok = all(error <= tolerance for error, tolerance in errors)
         rows.append((name, "the same in plain torch", max(errors)[0], ok))
     return rows
+
+
+def _tolerance(expected: Tensor) -> float:
+    return _ATTENTION_TOLERANCE if expected.dtype == torch.float64 else _TOLERANCES[expected.dtype]
+
+
+def _attention(draw: Draw, device: torch.device) -> _Pairs:
+    dtype = torch.float16 if device.type == "cpu" else torch.bfloat16  # the interpreter lacks bf16
+    ids = torch.tensor([[0] * 70 + [1] * 3 + [2] * 90 + [-1] * 7], device="cpu")
+    same = (ids[:, :, None] == ids[:, None]) & (ids >= 0)
+    visible, length = same.tril().unsqueeze(1), ids.shape[1]
+    for head_dim in (64, 128):
+        q, k, v, grad = (draw(1, n, length, head_dim, dtype=dtype) for n in (2, 1, 1, 2))
+        *operands, there, cotangent = _copies([q, k, v, ids, grad], device)
+        arguments = (*operands, there, there, [length, 0], None)
+        out, lse = attend_whole(*arguments)  # type: ignore[arg-type, call-arg]
+        grads = attend_whole_backward(*arguments, out, lse, cotangent)  # type: ignore[arg-type, call-arg]
+
+        def dense(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            logits = (q @ k.mT / math.sqrt(q.shape[-1])).masked_fill(~visible, -1e30)
+            return (logits.softmax(-1) * visible) @ v
+
+        expected, pullback = torch.func.vjp(dense, q.double(), k.double(), v.double())[:2]
+        yield from zip((out, *grads), (expected, *pullback(grad.double())), strict=True)
 
 
 def _softmax(draw: Draw, device: torch.device) -> _Pairs:
@@ -79,7 +110,7 @@ def _copies(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     return [x.to(device, copy=True) for x in tensors]
 
 
-def _error(actual: Tensor, expected: Tensor) -> float:
+def relative_error(actual: Tensor, expected: Tensor) -> float:
     """Relative, in norm, and infinite if the two disagree about which values are finite."""
     actual, expected, finite = actual.cpu().double(), expected.double(), expected.isfinite()
     if not torch.equal(actual.isfinite(), finite):

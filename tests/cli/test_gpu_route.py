@@ -33,7 +33,7 @@ def test_a_tiny_model_has_the_losses_of_the_cpu_route(recipe, monkeypatch):
 
     expected = losses()
     monkeypatch.setattr(F, "scaled_mm", gemm := Gemm(90))
-    with stand_ins(targets.nvidia(90)):
+    with stand_ins(targets.nvidia(90)), targets.assume(targets.nvidia(90)):
         assert losses() == pytest.approx(expected, rel=1e-3)
     assert expected[2] < 0.95 * expected[0]
     assert bool(gemm.calls) == (recipe not in ("none", "mxfp8"))  # that has the Triton GEMM

@@ -109,12 +109,13 @@ def test_each_candidate_matches_its_twin_on_values_that_are_not_finite(
 ):
     monkeypatch.setattr("fp8fn._layers.check_kernels._RAGGED", (5, 131, 7))
     monkeypatch.setattr("fp8fn._layers.check_kernels._ALIGNED", (16, 48, 16))
-    monkeypatch.setattr("fp8fn._layers.check_kernels._WHOLE", (128, 128, 128))
+    monkeypatch.setattr("fp8fn._layers.check_kernels._WHOLE", (128, 128, 256))
+    monkeypatch.setattr("fp8fn._layers.check_kernels.check_step_kernels", lambda device: [])
     if device.type == "cpu":
         monkeypatch.setattr(targets, "_detect", lambda device: targets.nvidia(sm))
         monkeypatch.setattr(F, "scaled_mm", Gemm(sm))
     checks = check_kernels(recipe, device)
-    assert len(checks) == 14
+    assert len(checks) == (14 if recipe == "delayed" else 15)  # one scale joins nothing
     assert [check for check in checks if not check.ok] == []
 
 

@@ -143,7 +143,7 @@ def test_microbatches_take_a_launch_each(as_tensor, device, launched):
 
 
 def test_checks_pass_and_catch_an_update_that_ignores_its_factor(device, monkeypatch):
-    assert [ok for *_, ok in check_step_kernels(device)] == [True] * 3
+    assert [ok for *_, ok in check_step_kernels(device)] == [True] * 4
     update = adamw.update
     monkeypatch.setattr(adamw, "update", lambda xs, s: update(xs, s._replace(grad_factor=None)))
     assert [name for name, *_, ok in check_step_kernels(device) if not ok] == ["AdamW"]

@@ -115,7 +115,7 @@ def test_sequence_parallel_block_is_recomputed_and_compiled_under_every_recipe(m
 
 
 @pytest.mark.parametrize(("recipe", "remat"), [("rowwise", ()), ("delayed", BLOCKS)])
-@every_rank({"dp": 2, "tp": 2}, {"cp": 2})
+@every_rank({"dp": 2}, {"tp": 2}, {"cp": 2})
 def test_blocks_that_are_compiled_share_one_graph(mesh, recipe, remat):
     module, data = language_model(layers=3), batch(size=4)
     counter, compile = CompileCounterWithBackend("aot_eager"), torch.compile

@@ -5,8 +5,6 @@ differ in what they accept and in the log-sum-exp that they return, and nothing 
 knows how.
 """
 
-import functools
-import importlib.util
 import math
 from dataclasses import dataclass
 
@@ -54,16 +52,6 @@ class Scores:
 def target_for(x: Tensor) -> Target:
     """Whatever target is assumed, torch's GPU kernels cannot take a CPU's tensors."""
     return CPU if x.is_cpu else target_of(x.device)
-
-
-def has_triton(target: Target) -> bool:
-    """Whether Triton kernels run that need no FP8 type, which sm80 and sm86 lack."""
-    return target.triton or (80 <= target.sm < 89 and _is_triton_installed())
-
-
-@functools.cache
-def _is_triton_installed() -> bool:
-    return importlib.util.find_spec("triton") is not None
 
 
 def choose(target: Target, dtype: torch.dtype, head_dim: int, masked: bool) -> Kernel:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fp8fn.kernels.attention.mask import Mask
-from fp8fn.kernels.attention.tile import choose, has_triton
+from fp8fn.kernels.attention.tile import choose
 from fp8fn.kernels.targets import Target
 from fp8fn.kernels.tracing import traced_launch
 
@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
 
 def is_best(target: Target, q: Tensor, *, masked: bool) -> bool:
     """Whether these kernels can run, and torch's would need a dense mask or repeated keys."""
-    if not (has_triton(target) and q.itemsize == 2 and q.numel() and q.shape[3] <= _MAX_HEAD_DIM):
+    if not (target.plain_triton and q.itemsize == 2 and q.numel() and q.shape[3] <= _MAX_HEAD_DIM):
         return False
     return choose(target, q.dtype, q.shape[3], masked).name != "flash"
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fp8fn._layers.linear import add_bias
@@ -131,9 +132,13 @@ class Split:
 
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         _, ranks, rank, _ = self.fp8_tp
-        args, kwargs = _with_first(
-            args, kwargs, lambda x: x.narrow(-2, *span(x.shape[-2], ranks, rank))
-        )
+
+        def mine(x: Tensor) -> Tensor:
+            """With the strides of every later block's input, so that one graph serves them all."""
+            part = x.narrow(-2, *span(x.shape[-2], ranks, rank))
+            return part.clone(memory_format=torch.contiguous_format)
+
+        args, kwargs = _with_first(args, kwargs, mine)
         return super().forward(*args, **kwargs)  # type: ignore[misc]
 
 

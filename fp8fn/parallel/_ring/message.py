@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from fp8fn.kernels import blocks, ops
-from fp8fn.kernels.attention.tile import has_triton
 from fp8fn.kernels.attention.zigzag import Share
 from fp8fn.kernels.cast.prepare import prepare
 from fp8fn.kernels.cast.specs import OperandSpec
@@ -61,7 +60,7 @@ def decode_message(message: Tensor, shape: list[int], dtype: torch.dtype) -> Ten
     count = math.prod(shape)
     if count == 0:
         return message.new_empty(shape, dtype=dtype)
-    if has_triton(target_of(message.device)):
+    if target_of(message.device).plain_triton:
         from fp8fn.kernels.triton.decode import decode  # only a GPU needs Triton
 
         return decode(message, shape, dtype)
