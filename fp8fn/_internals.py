@@ -196,6 +196,11 @@ def check_on_device(condition: Tensor, message: str) -> None:
 scaled_mm = torch._scaled_mm
 
 
+# RMSNorm in one kernel, which returns the reciprocal root too, and its backward. For CUDA only.
+fused_rms_norm = torch.ops.aten._fused_rms_norm.default
+fused_rms_norm_backward = torch.ops.aten._fused_rms_norm_backward.default
+
+
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     """`F.linear` by oneDNN, which torch itself does not use for fp32."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fp8fn._layers.plan import Plan, make_plan
+from fp8fn._layers.rms_norm import rms_norm
 from fp8fn._quantized import dequantize, quantize
 from fp8fn._recipe import MATMULS, Recipe, resolve
 from fp8fn.kernels import blocks, layouts, ops, scales
@@ -44,6 +45,8 @@ class _Twin(NamedTuple):
 _CAST = _Twin("the cast in plain torch", 0.0)
 _OBSERVE = _Twin("the observation in plain torch", 0.0)
 _NORM = _Twin("RMSNorm and the cast in plain torch", 0.0)
+# The reciprocal root's last bit moves the odd value to its neighbour in bf16.
+_EAGER_NORM = _Twin("RMSNorm in plain torch", 2**-8)
 # An exponential that differs in its last bit moves the odd value to its neighbour in FP8.
 _SWIGLU = _Twin("SwiGLU and the cast in plain torch", 1e-2)
 # A GEMM rounds to bf16, and tensor cores sum with fewer bits than fp32 has.
@@ -107,6 +110,8 @@ def _errors(
     yield from _products(plan, x, weight, grad, device)
     yield from _joined(plan, weight, grad, device)
     gate, up, of_hidden, gain = (matrix(rows, k, 0.25) for rows in (m, m, m, 1))
+    if device.type == "cuda":
+        yield from _eager_norm(x, gain[0], of_hidden, device)
     # An empty state, and a warm one that is small enough for some values to saturate.
     states = [torch.zeros(scales.BINS), scales.observe(torch.tensor(8.0), plan.recipe.input_dtype)]
     for overflow in (False, True):
@@ -132,6 +137,17 @@ def _products(plan: Plan, x: Tensor, weight: Tensor, grad: Tensor, device: torch
         result = product(a, b, x.dtype, fast_accum=name == "forward")
         expected = _values(a, product.a).double() @ _values(b, product.b).double().mT
         yield f"{name} matmul", _PRODUCT, relative_error(result, expected)
+
+
+def _eager_norm(x: Tensor, gain: Tensor, grad: Tensor, device: torch.device) -> _Errors:
+    """A GPU has torch's fused kernels for it, and a CPU plain operations."""
+    results = []
+    for where in (device, x.device):
+        leaves = [t.to(where).detach().requires_grad_() for t in (x, gain)]
+        with torch.enable_grad():
+            y = rms_norm(leaves[0], leaves[1], 1e-6, True)
+        results.append((y.detach(), *torch.autograd.grad(y, leaves, grad.to(where))))
+    yield "RMSNorm and its gradients", _EAGER_NORM, max(map(relative_error, *results))
 
 
 def _casts(

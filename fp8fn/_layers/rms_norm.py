@@ -11,8 +11,16 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fp8fn._autodiff.functions import PerExample
-from fp8fn._internals import in_graph, is_tracked, version
+from fp8fn._internals import (
+    fused_rms_norm,
+    fused_rms_norm_backward,
+    in_graph,
+    is_tracked,
+    is_transformed,
+    version,
+)
 from fp8fn.kernels.cast.fused import Normed
+from fp8fn.kernels.cast.fusible import is_traced
 
 _ORIGINS = WeakIdKeyDictionary()
 
@@ -37,9 +45,20 @@ def origin(y: Tensor) -> Normed | None:
     return normed
 
 
+def _has_kernel(x: Tensor, *others: Tensor) -> bool:
+    """Whether this is eager code on a GPU, with tensors that torch's fused kernels take."""
+    usual = x.is_cuda and x.numel() > 0 and all(t.dtype == x.dtype for t in others)
+    return usual and not (is_traced(x) or is_transformed())
+
+
 class _RmsNorm(PerExample):
     @staticmethod
     def forward(x: Tensor, weight: Tensor, eps: float, rounds_twice: bool) -> tuple[Tensor, Tensor]:
+        if rounds_twice and _has_kernel(x):
+            unit, rstd = fused_rms_norm(x, weight.shape, None, eps)
+            return weight * unit, rstd
+        if _has_kernel(x, weight):
+            return fused_rms_norm(x, weight.shape, weight, eps)
         rstd = torch.rsqrt(x.float().square().mean(-1, keepdim=True) + eps)
         return Normed(x, weight, rstd, rounds_twice).values(), rstd
 
@@ -62,8 +81,12 @@ class _RmsNorm(PerExample):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, grad_rstd: Tensor | None) -> Any:
-        # Plain operations, which Inductor fuses. Only their own derivative sends `grad_rstd`.
         x, weight, rstd = ctx.saved_tensors
+        is_last = grad_rstd is None and not torch.is_grad_enabled()  # no derivative of this one
+        if grad is not None and is_last and _has_kernel(x, weight, grad):
+            operands = (grad.contiguous(), x, weight.shape, rstd, weight)
+            return *fused_rms_norm_backward(*operands, ctx.needs_input_grad[:2]), None, None
+        # Plain operations, which Inductor fuses. Only their own derivative sends `grad_rstd`.
         unit = x.float() * rstd
         grad = torch.zeros_like(unit) if grad is None else grad.float()
         grad_x = grad_weight = None

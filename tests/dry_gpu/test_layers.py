@@ -7,6 +7,7 @@ import torch
 
 import fp8fn
 from fp8fn._layers.plan import make_plan
+from fp8fn._layers.rms_norm import origin, rms_norm
 from fp8fn.kernels import targets
 from fp8fn.kernels.cast.prepare import prepare_by_triton
 from fp8fn.kernels.cast.specs import Join
@@ -102,6 +103,22 @@ def test_scales_that_are_views_reach_the_gemm_aligned(block):
     with counting() as counts:
         torch.func.vmap(lambda x: fp8fn.scaled_matmul(fp8fn.quantize(x, block=block), b))(x)
     assert (counts["gemm"], counts["misaligned"]) == (3, 0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rounds_twice"), [(torch.float32, False), (torch.bfloat16, True)]
+)
+@on_dry_gpu
+def test_an_eager_norm_takes_a_few_launches(dtype, rounds_twice):
+    x, weight = (
+        torch.empty(s, device="cuda", dtype=dtype).requires_grad_() for s in ((2, 9, 64), 64)
+    )
+    with counting() as counts:
+        y = rms_norm(x, weight, 1e-6, rounds_twice)
+        grads = torch.autograd.grad(y, (x, weight), y.detach())
+    assert [(t.shape, t.dtype) for t in (y, *grads)] == [(t.shape, dtype) for t in (x, x, weight)]
+    assert (origin(y).rstd.shape, origin(y).rstd.dtype) == ((2, 9, 1), torch.float32)
+    assert counts["launches"] <= 5
 
 
 @on_dry_gpu

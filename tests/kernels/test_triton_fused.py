@@ -115,7 +115,7 @@ def test_each_candidate_matches_its_twin_on_values_that_are_not_finite(
         monkeypatch.setattr(targets, "_detect", lambda device: targets.nvidia(sm))
         monkeypatch.setattr(F, "scaled_mm", Gemm(sm))
     checks = check_kernels(recipe, device)
-    assert len(checks) == (14 if recipe == "delayed" else 15)  # one scale joins nothing
+    assert len(checks) == 14 + (recipe != "delayed") + (device.type == "cuda")
     assert [check for check in checks if not check.ok] == []
 
 

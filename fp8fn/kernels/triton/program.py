@@ -101,20 +101,22 @@ class _Program:
         if len(launchers) == len(self.steps):
             self.launchers = launchers  # type: ignore[assignment]
 
-    def _filler(self, value: Any) -> Callable[[list[int]], Any] | None:
-        """A function that puts addresses in place of the tensors in `value`, if it has any."""
-        if isinstance(value, Tensor):
-            index = self.indices[value.untyped_storage()]
-            offset = value.storage_offset() * value.itemsize
-            return lambda pointers: pointers[index] + offset
-        if not isinstance(value, tuple):
-            return None
-        holes = [(i, fill) for i, item in enumerate(value) if (fill := self._filler(item))]
+    def _filler(self, planned: tuple[Any, ...]) -> Callable[[list[int]], Any] | None:
+        """A function that puts addresses in place of the tensors in `planned`, if it has any."""
+        places = [
+            (i, self.indices[x.untyped_storage()], x.storage_offset() * x.itemsize)
+            for i, x in enumerate(planned)
+            if isinstance(x, Tensor)
+        ]
+        tuples = [(i, self._filler(x)) for i, x in enumerate(planned) if isinstance(x, tuple)]
+        nested = [(i, fill) for i, fill in tuples if fill is not None]
 
         def filled(pointers: list[int]) -> tuple[Any, ...]:
-            items = list(value)
-            for i, fill in holes:
+            items = [*planned]
+            for i, index, offset in places:
+                items[i] = pointers[index] + offset
+            for i, fill in nested:
                 items[i] = fill(pointers)
             return tuple(items)
 
-        return filled if holes else None
+        return filled if places or nested else None
