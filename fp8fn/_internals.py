@@ -79,9 +79,9 @@ def is_transformed() -> bool:
     )
 
 
-def keeping_saved_tensors() -> Any:
-    """Code that is compiled in this context does not overwrite them, so it can retain its graph."""
-    return torch._functorch.config.patch(donated_buffer=False)
+def is_compiled_node(node: Any) -> bool:
+    """Whether a node of the autograd graph is the backward of compiled code."""
+    return bool(node.name() == "CompiledFunctionBackward")
 
 
 def version(x: Tensor) -> int | None:
@@ -184,7 +184,12 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 def sees_arguments(module: torch.nn.Module) -> bool:
     """Whether a hook can change the arguments of `module`, or read its keyword arguments."""
-    return bool(module._forward_pre_hooks or module._forward_hooks_with_kwargs)
+    return bool(module._forward_pre_hooks) or has_keyword_hooks(module)
+
+
+def has_keyword_hooks(module: torch.nn.Module) -> bool:
+    """Whether a hook reads the keyword arguments of `module` after its call."""
+    return bool(module._forward_hooks_with_kwargs)
 
 
 def check_on_device(condition: Tensor, message: str) -> None:

@@ -1,16 +1,19 @@
 """Differentiation that frees each activation as soon as backward has used it."""
 
-import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fp8fn._autodiff.closures import walk
 from fp8fn._autodiff.functions import reaches_a_leaf, seal
 from fp8fn._autodiff.replay import ENCLOSING
-from fp8fn._internals import is_tracked, is_transformed, keeping_saved_tensors, torch_pytree
+from fp8fn._internals import is_compiled_node, is_tracked, is_transformed, torch_pytree
+
+_calls = itertools.count()
 
 
 def value_and_grad(
@@ -22,7 +25,7 @@ def value_and_grad(
     the argument at `argnums`, or is a tuple if `argnums` is one. None stays None.
 
     Unless torch.func or the compiler is transforming the call, it uses ordinary autograd, so `f`
-    may call compiled code.
+    may call compiled code. The value of such an `f` cannot be differentiated again.
 
     It has the peak memory of `.backward()`, where `torch.func.grad` keeps a graph of the backward
     pass too. So the gradients cannot be differentiated again; trying raises. Pass tensors that do
@@ -53,8 +56,9 @@ def value_and_grad(
             return value, [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
         given = [primal for primal in primals if primal is not None]
-        if not torch.compiler.is_compiling() and _is_outermost(given):
-            value, grads, tensors = _by_autograd(scalar, given)
+        outermost = not torch.compiler.is_compiling() and _is_outermost(given)
+        if outermost and (found := _by_autograd(scalar, given)):
+            value, grads, tensors = found
         else:
             # After a graph break inside `try`, Dynamo leaves the rest of this frame to Python. On
             # torch 2.11, a pullback that it compiled apart from its forward would return zeros.
@@ -82,7 +86,11 @@ def _is_outermost(primals: Sequence[Any]) -> bool:
     In the body of `shard_map`, the checks on what is differentiated need torch.func's wrappers.
     """
     usual = all(
-        isinstance(x, Tensor) and x.is_floating_point() and not x.is_inference() for x in primals
+        isinstance(x, Tensor)
+        and x.is_floating_point()
+        and x.layout == torch.strided
+        and not x.is_inference()
+        for x in primals
     )
     return (
         usual
@@ -93,22 +101,37 @@ def _is_outermost(primals: Sequence[Any]) -> bool:
 
 def _by_autograd(
     f: Callable[[list[Tensor]], tuple[Tensor, list[Tensor]]], primals: list[Tensor]
-) -> tuple[Tensor, Sequence[Tensor], list[Tensor]]:
-    """The value, the gradients and the further results, as `vjp` would give them."""
-    tracked = [is_tracked(x) for x in primals]
-    with torch.enable_grad(), keeping_saved_tensors() if any(tracked) else contextlib.nullcontext():
-        leaves = [
-            x if t else x.detach().requires_grad_() for x, t in zip(primals, tracked, strict=True)
-        ]
-        inputs = [x.view_as(x) for x in leaves]  # autocast would cache its copies of leaves
-        value, further = f(inputs)
-    own = {x.grad_fn for x, t in zip(inputs, tracked, strict=True) if not t}
+) -> tuple[Tensor, Sequence[Tensor], list[Tensor]] | None:
+    """The value, the gradients and the further results as `vjp` would give them, or None."""
+    call = next(_calls)
+
+    def leaf(x: Tensor) -> Tensor:
+        x = x.detach().requires_grad_()
+        vars(x)["fp8fn_call"] = call
+        return x
+
+    def is_own(node: Any) -> bool:
+        """Whether the node belongs to a leaf of this call, or of one inside it."""
+        return bool(getattr(getattr(node, "variable", None), "fp8fn_call", -1) >= call)
+
+    leaves = [x if is_tracked(x) else leaf(x) for x in primals]
+    try:
+        with torch.enable_grad():
+            inputs = [x.view_as(x) for x in leaves]  # autocast would cache its copies of leaves
+            value, further = f(inputs)
+    except RuntimeError as error:
+        if "Inference tensors" in str(error):  # among the data, which only `vjp` can keep
+            return None
+        raise
     # Whether the caller's own autograd may still want to differentiate the results.
-    is_open = torch.is_grad_enabled() and reaches_a_leaf([value, *further], own.__contains__)
+    is_open = torch.is_grad_enabled() and reaches_a_leaf([value, *further], is_own)
+    grads: Sequence[Tensor | None] = [None] * len(inputs)
     if value.requires_grad:
-        grads = torch.autograd.grad(value, inputs, retain_graph=is_open, allow_unused=True)
-    else:
-        grads = (None,) * len(inputs)  # type: ignore[assignment]
+        # A compiled backward overwrites what it saved, so it cannot run a second time.
+        nodes = walk([value.grad_fn], lambda node: [n for n, _ in node.next_functions if n])
+        retain = is_open and value.grad_fn is not None and not any(map(is_compiled_node, nodes))
+        ones = torch.ones_like(value)
+        grads = torch.autograd.grad(value, inputs, ones, retain_graph=retain, allow_unused=True)
     filled = [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, grads, strict=True)]
     if is_open:
         return value, filled, further
@@ -143,4 +166,6 @@ def _split(result: Any, has_aux: bool) -> tuple[Tensor, Any]:
             f"value_and_grad: the value must be a scalar, but has shape {list(value.shape)}. "
             "Reduce it, as with .mean()."
         )
+    if not (value.is_floating_point() or value.is_complex()):
+        raise RuntimeError(f"value_and_grad: the value is {value.dtype}, which has no gradient.")
     return value, aux

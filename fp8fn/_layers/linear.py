@@ -181,13 +181,13 @@ def routed_linear(
 
     With `casts`, which are `InputCasts`, `x` is not read. `followers` are the named layers that
     are about to be called on `x`. Where it pays they run now, and their results wait on `scope`
-    for the call with that `name`.
+    for the call with that `name` and that weight.
     """
     last = getattr(scope, "last_input", None)
     if last is not None and (last.x() is not x or last.version != version(x)):
         last = None
-    if last is not None and name in last.results:
-        return last.results.pop(name)
+    if last is not None and name in last.results and last.results[name][0] is layer.weight:
+        return last.results.pop(name)[1]
 
     plan, call = layer.plan, layer.call(x)
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
@@ -206,7 +206,8 @@ def routed_linear(
     outputs = _Linear.apply(_Static(source, siblings), rows, *tensors, *norm, *casts)
     (y, *ahead), _, made = groups(outputs, len(layers), 1 + len(layers))
     if noted and (made or ahead):
-        results = dict(zip(list(layers)[1:], ahead, strict=True))
+        waiting = zip(list(layers.items())[1:], ahead, strict=True)
+        results = {follower: (one.weight, result) for (follower, one), result in waiting}
         scope.last_input = _LastInput(x, key, made or casts, results)  # type: ignore[union-attr]
     return y
 
@@ -214,9 +215,7 @@ def routed_linear(
 class _LastInput:
     """What a scope knows of the latest input: its casts, and results that wait for their layers."""
 
-    def __init__(
-        self, x: Tensor, key: Any, casts: Sequence[Any], results: dict[str, Tensor]
-    ) -> None:
+    def __init__(self, x: Tensor, key: Any, casts: Sequence[Any], results: dict[str, Any]) -> None:
         self.version, self.key, self.results = version(x), key, results
         self.casts = held = list(casts)
 

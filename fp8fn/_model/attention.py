@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8fn._internals import flash_is_enabled, sees_arguments
+from fp8fn._internals import flash_is_enabled, has_keyword_hooks, sees_arguments
 from fp8fn._layers.attention import attend, operands
 
 _IMPLEMENTATION = "fp8fn"
@@ -66,18 +66,23 @@ def route_attention(module: nn.Module, skeleton: nn.Module) -> None:
         if family not in FAMILIES or not _is_original(decoder) or not _can_route(decoder):
             continue
         copy: Any = skeleton.get_submodule(name)
-        windows = [_window(family, copy.config, index) for index in range(len(_blocks(copy)))]
-        if any(window is not None and window < 1 for window in windows):
+        layers = [layer for _, (layer,) in _blocks(copy)]
+        slides = [_slides(family, copy.config, index) for index in range(len(layers))]
+        kinds = dict(zip(layers, slides, strict=True))
+        if slides != [kinds[layer] for layer in layers]:  # a block that is used in both ways
             continue
-        for (_, (layer,)), window in zip(_blocks(copy), windows, strict=True):
-            layer.fp8_window = window
+        if any(slides) and (window := copy.config.sliding_window) is not None and window < 1:
+            continue
+        for layer, kind in kinds.items():
+            layer.fp8_slides = kind
         copy.register_forward_pre_hook(_DescribeMask(), with_kwargs=True)
         copy.config._attn_implementation = _IMPLEMENTATION
 
 
-def _window(family: str, config: Any, index: int) -> int | None:
+def _slides(family: str, config: Any, index: int) -> bool:
+    """Whether the config's `sliding_window` applies to this layer."""
     by_type = family in _SLIDING_LAYERS and config.layer_types[index] == "sliding_attention"
-    return config.sliding_window if by_type or family in _EVERY_LAYER else None
+    return by_type or family in _EVERY_LAYER
 
 
 def _can_route(decoder: Any) -> bool:
@@ -89,6 +94,7 @@ def _can_route(decoder: Any) -> bool:
         config._attn_implementation != "sdpa"
         or not sdpa.__module__.startswith("transformers.")
         or other_layer_types(config)
+        or has_keyword_hooks(decoder)
         or not getattr(config, "is_causal", True)
         or getattr(config, "use_bidirectional_attention", False)
         or len(_blocks(decoder)) > config.num_hidden_layers
@@ -170,18 +176,23 @@ def _attend(
 
     if _IDS not in options:
         return sdpa(module, q, k, v, attention_mask, **options)
-    (query_ids, key_ids), window = options.pop(_IDS), module.fp8_window
+    query_ids, key_ids = options.pop(_IDS)
+    window, scale = (
+        module.config.sliding_window if module.fp8_slides else None,
+        options.get("scaling"),
+    )
     if query_ids is None and (window is None or window >= q.shape[2]):
         return sdpa(module, q, k, v, None, **options)  # the call that `attention` makes on a GPU
     if (
         options.get("dropout")
         or unknown_option(options, HARMLESS | _INPUTS | _OPTIONS)
         or k.shape != v.shape
+        or (scale is not None and scale <= 0)
         or not (q.is_cpu or q.is_meta or (q.is_cuda and q.dtype != torch.float64))
     ):
         return sdpa(module, q, k, v, _dense_mask(q, query_ids, key_ids, window), **options)
     q, k, v = operands("apply", q, k, v, "sequence")
-    out = attend("apply", q, k, v, query_ids, key_ids, True, window, options.get("scaling"))
+    out = attend("apply", q, k, v, query_ids, key_ids, True, window, scale)
     return out.transpose(1, 2).contiguous(), None
 
 

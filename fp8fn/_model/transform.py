@@ -57,6 +57,7 @@ def transform(
 
     The outermost modules that the globs in `compile` match go through `torch.compile` one by one,
     and those that are alike share a graph. Differentiate with `value_and_grad` or `.backward()`.
+    Like `remat`, it turns a transformers model's `use_cache` off.
 
     >>> module = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 2))
     >>> model = transform(module, "delayed", skip=["2"])

@@ -42,33 +42,26 @@ def accumulate(
     total = sum(each)
     total = total + (total == 0)
 
-    sums = f(microbatches[0])
-    if len(microbatches) == 1:
-        rows, rebuild = align("accumulate", {"result": sums})
-        leaves, _ = floats("accumulate", "the result", [leaf for (leaf,) in rows])
-        if not isinstance(each[0], Tensor) and each[0] != 0:
-            return sums
-        return rebuild([weighted_sum([leaf], each, total, leaf.dtype) for leaf in leaves])
-    for index in range(1, len(microbatches)):
-        pair = (each[0] if index == 1 else 1, each[index])
-        divisor = total if index == len(microbatches) - 1 else None
-        sums = _add(sums, f(microbatches[index]), pair, divisor, donate=index > 1)
-    return sums
+    if len(microbatches) == 1 and not isinstance(each[0], Tensor) and each[0] != 0:
+        result = f(microbatches[0])
+        floats(
+            "accumulate", "the result", [x for (x,) in align("accumulate", {"result": result})[0]]
+        )
+        return result
+    sums = None  # with memory of their own from the start, since `f` may reuse that of its results
+    for index, (microbatch, weight) in enumerate(zip(microbatches, each, strict=True)):
+        sums = _add(sums, f(microbatch), weight, total if index == len(each) - 1 else None)
+    return sums  # type: ignore[return-value]
 
 
-def _add(
-    sums: Any,
-    result: Any,
-    weights: Sequence[float | Tensor],
-    divisor: float | Tensor | None,
-    *,
-    donate: bool,
-) -> Any:
-    """The weighted sum in fp32 or wider. The last one has a `divisor`, and the result's dtypes."""
-    rows, rebuild = align("accumulate", {"result": result, "earlier results": sums})
-    floats("accumulate", "the result", [leaf for leaf, _ in rows])
+def _add(sums: Any, result: Any, weight: float | Tensor, divisor: float | Tensor | None) -> Any:
+    """sums + weight * result: in fp32 or wider, or over `divisor` in the dtypes of `result`."""
+    trees = {"result": result} if sums is None else {"result": result, "earlier results": sums}
+    rows, rebuild = align("accumulate", trees)
+    floats("accumulate", "the result", [row[0] for row in rows])
     added = []
-    for leaf, earlier in rows:
+    for leaf, *earlier in rows:
         over, dtype = (1, wide(leaf.dtype)) if divisor is None else (divisor, leaf.dtype)
-        added.append(weighted_sum([earlier, leaf], weights, over, dtype, donate=donate))
+        weights = [*[1] * len(earlier), weight]
+        added.append(weighted_sum([*earlier, leaf], weights, over, dtype, donate=bool(earlier)))
     return rebuild(added)

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.func import grad, vmap
 
 from fp8fn import linear, value_and_grad
@@ -72,3 +73,37 @@ def test_none_in_a_differentiated_tree_stays_none():
 
     grads = value_and_grad(f)({"bias": None, "w": torch.zeros(2)})[1]
     assert_same(grads, {"bias": None, "w": torch.ones(2)})
+
+
+def test_compiled_code_is_differentiated_as_it_is():
+    counter = CompileCounterWithBackend("aot_eager")
+    f, x = torch.compile(lambda x: x.sin().sum(), backend=counter), torch.randn(3)
+    assert_same(value_and_grad(f)(x), (x.sin().sum(), x.cos()))
+    assert counter.frame_count == 1
+
+
+def test_the_value_of_arguments_that_require_grad_can_be_differentiated():
+    x = torch.tensor(2.0, requires_grad=True)
+    value, gradient = value_and_grad(lambda x: x.pow(3))(x)
+    assert x.grad is None
+    value.backward()
+    assert x.grad == gradient == 12
+
+
+def test_a_call_inside_another_leaves_no_graph_behind():
+    def inner(x):
+        return value_and_grad(lambda y: (x * y).square())(torch.tensor(3.0))[0]
+
+    value, gradient = value_and_grad(inner)(torch.tensor(2.0))
+    assert (value, gradient, value.requires_grad, gradient.requires_grad) == (36, 36, False, False)
+
+
+def test_data_from_inference_mode_is_accepted():
+    with torch.inference_mode():
+        data = torch.tensor([3.0, 4.0])
+    assert value_and_grad(lambda x: (x * data).sum())(torch.ones(2))[1].tolist() == [3, 4]
+
+
+def test_an_integer_value_is_refused():
+    with pytest.raises(RuntimeError, match="has no gradient"):
+        value_and_grad(torch.argmax)(torch.ones(2))

@@ -1,5 +1,6 @@
 """Launches, host syncs and alignment of single layers, through the real CUDA host code."""
 
+import gc
 from unittest import mock
 
 import pytest
@@ -84,6 +85,19 @@ def test_a_later_call_passes_the_addresses_that_triton_would():
         )
     assert len(seen[0]) == 2
     assert seen[0] == seen[1]
+
+
+@on_dry_gpu
+def test_the_first_call_on_a_shape_keeps_no_tensor_alive():
+    linear_and_grads(*operands(), "blockwise")  # cuBLAS allocates its workspace
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    gc.disable()
+    try:
+        linear_and_grads(*operands(tokens=640), "blockwise")
+        assert torch.cuda.memory_allocated() == before
+    finally:
+        gc.enable()
 
 
 @on_dry_gpu

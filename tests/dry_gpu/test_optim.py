@@ -62,8 +62,8 @@ def test_norm_is_few_launches_and_clipping_one_a_tensor():
 
 @pytest.mark.parametrize("microbatches", [1, 3])
 @on_dry_gpu
-def test_each_further_microbatch_is_one_launch_a_tensor(microbatches):
+def test_each_of_several_microbatches_is_one_launch_a_tensor(microbatches):
     grads = tensors(torch.bfloat16)
     with counting() as counts:
         optim.accumulate(lambda _: grads, range(microbatches), weights=[5] * microbatches)
-    assert_launches(counts, (microbatches - 1) * len(grads))
+    assert_launches(counts, microbatches * len(grads) if microbatches > 1 else 0)

@@ -139,7 +139,7 @@ def test_microbatches_take_a_launch_each(as_tensor, device, launched):
     weights = torch.tensor([3, 0, 1, 2], device=device) if as_tensor else [3, 0, 1, 2]
     expected = (3 * parts[0].float() + parts[2] + 2 * parts[3].float()) / 6
     assert_same(optim.accumulate(lambda x: x, parts, weights=weights), expected.bfloat16())
-    assert launched == ["weighted_sum"] * 3
+    assert launched == ["weighted_sum"] * 4
 
 
 def test_checks_pass_and_catch_an_update_that_ignores_its_factor(device, monkeypatch):

@@ -216,3 +216,37 @@ def test_a_process_that_unpickles_a_model_learns_the_implementation():
     with mock.patch.dict(transformers.AttentionInterface._global_mapping, clear=True):
         pickle.loads(pickled)
         assert "fp8fn" in transformers.AttentionInterface()
+
+
+def test_a_block_that_is_used_with_a_window_and_without_is_left_alone():
+    types = ["sliding_attention", "full_attention"]
+    module = tiny("Qwen3", layer_types=types, use_sliding_window=True, sliding_window=3)
+    module.model.layers[1] = module.model.layers[0]
+    model, tokens = fp8fn.transform(module, "none"), torch.arange(12).view(1, -1)
+    assert_same(model.apply(*model.init(), tokens).logits, module(tokens).logits, 2e-5)
+
+
+def test_a_window_that_changes_between_calls_is_followed():
+    class Narrowing(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = tiny("Mistral")
+
+        def forward(self, tokens, window):
+            self.inner.config.sliding_window = window
+            return self.inner(tokens, use_cache=False).logits
+
+    module, tokens = Narrowing(), torch.arange(12).view(1, -1)
+    model = fp8fn.transform(module, "none")
+    for window in (2, 7):
+        assert_same(model.apply(*model.init(), tokens, window), module(tokens, window), 2e-5)
+
+
+def test_a_hook_on_the_decoder_sees_the_callers_mask():
+    module, seen, mask = tiny(), [], torch.tensor([[0, 1, 1]])
+    hook = lambda m, args, kwargs, out: seen.append(kwargs["attention_mask"])  # noqa: E731
+    module.model.register_forward_hook(hook, with_kwargs=True)
+    model = fp8fn.transform(module, "none")
+    result = model.apply(*model.init(), mask, attention_mask=mask)
+    assert_same(result.logits, module(mask, attention_mask=mask).logits, 2e-5)
+    assert all(torch.equal(x, mask) for x in seen)

@@ -56,15 +56,16 @@ def test_many_models_do_not_add_up_to_the_limit_on_recompiles(graphs):
     assert graphs.frame_count == 2
 
 
-def test_the_value_stays_differentiable_for_parameters_that_require_grad(graphs):
+def test_parameters_that_require_grad_get_the_same_gradients(graphs):
     module = tiny_llama()
     model, params = (
         transform(module, "none", compile="model.layers"),
         dict(module.named_parameters()),
     )
-    loss, grads = value_and_grad(lambda p: model.loss(p, {}, TOKENS, labels=TOKENS))(params)
-    loss.backward()
-    assert_same(grads, {name: param.grad for name, param in params.items()})
+    expected = gradients(model)[1][0]
+    assert_same(
+        value_and_grad(lambda p: model.loss(p, {}, TOKENS, labels=TOKENS))(params)[1], expected
+    )
 
 
 def test_torch_func_runs_the_blocks_uncompiled_and_says_so(graphs):

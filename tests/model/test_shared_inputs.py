@@ -146,6 +146,31 @@ def test_a_layer_that_gets_another_input_multiplies_that(kind, on):
     assert len(gemm.calls) == 3
 
 
+class Adapter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.k, self.v = nn.Linear(144, 128), nn.Linear(144, 128)
+
+    def forward(self, x):
+        return self.k(x), self.v(x)
+
+
+class Nested(Three):
+    def __init__(self):
+        super().__init__()
+        self.adapter = Adapter()
+
+    def forward(self, x):
+        return self.q(x), *self.adapter(x), self.k(x), self.v(x)
+
+
+def test_a_layer_of_the_same_name_in_another_module_gets_its_own_result(on):
+    model, x = fp8fn.transform(Nested()), torch.randn(5, 144)
+    expected = model.apply(*model.init(), x)
+    on(90)
+    assert_same(model.apply(*model.init(), x), expected, 1e-6)
+
+
 @pytest.mark.parametrize(("recipe", "gemms"), [("rowwise", 15), ("blockwise", 12)])
 def test_a_block_keeps_its_results_with_fewer_gemms(recipe, gemms, on):
     module = tiny_llama(hidden_size=128, intermediate_size=256, num_hidden_layers=1, head_dim=128)

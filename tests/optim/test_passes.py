@@ -151,3 +151,8 @@ def test_misuse_is_named():
         optimizer.update(param, param, optimizer.init(param), grad_factor=param)
     with pytest.raises(ValueError, match="clip_factor: max_norm must be positive"):
         optim.clip_factor(param[0], 0)
+
+
+@pytest.mark.parametrize("weights", [None, [1, 1]])
+def test_a_function_may_reuse_the_memory_of_its_result(weights):
+    assert optim.accumulate(torch.empty(()).fill_, [1.0, 3.0], weights=weights) == 2

@@ -83,23 +83,24 @@ class _Program:
         return results
 
     def _launch_by_triton(self, tensors: list[Tensor]) -> None:
-        def real(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                base = tensors[self.indices[value.untyped_storage()]].view(value.dtype)
-                start = base.storage_offset() + value.storage_offset()
-                return base.as_strided(value.shape, value.stride(), start)
-            if not isinstance(value, (tuple, list)):
-                return value
-            return getattr(value, "_make", type(value))(map(real, value))
-
         launchers = []
         for call, reads, writes, *flops in self.steps:
-            actual = call._replace(args=real(call.args))
-            if settled := launch.run(actual, tensors[0], real(reads), real(writes), *flops):
+            args, reads, writes = self._real((call.args, reads, writes), tensors)
+            if settled := launch.run(call._replace(args=args), tensors[0], reads, writes, *flops):
                 start, tile = settled
                 launchers.append((start, self._filler((*call.args, tile.rows, tile.cols))))
         if len(launchers) == len(self.steps):
             self.launchers = launchers  # type: ignore[assignment]
+
+    def _real(self, planned: Any, tensors: list[Tensor]) -> Any:
+        """`planned`, with views of the call's own tensors in place of the meta ones."""
+        if isinstance(planned, Tensor):
+            base = tensors[self.indices[planned.untyped_storage()]].view(planned.dtype)
+            start = base.storage_offset() + planned.storage_offset()
+            return base.as_strided(planned.shape, planned.stride(), start)
+        if not isinstance(planned, (tuple, list)):
+            return planned
+        return getattr(planned, "_make", type(planned))(self._real(x, tensors) for x in planned)
 
     def _filler(self, planned: tuple[Any, ...]) -> Callable[[list[int]], Any] | None:
         """A function that puts addresses in place of the tensors in `planned`, if it has any."""

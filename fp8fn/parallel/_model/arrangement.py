@@ -96,16 +96,16 @@ class Arrangement:
         """Whether layers that share an input get the same tensor, and their weights at once."""
         if not any(layer in self.linears.values() for layer in layers):
             return True
-        styles = {
-            layer.fp8_place[-1] if layer in self.linears.values() else None for layer in layers
-        }
-        gathers = any(
-            set(layers) <= set(getattr(m, "fp8_columns", ())) for m in self.skeleton.modules()
-        )
-        whole = styles == {""} or (
-            styles == {"column"} and (gathers or not self.plan.sequence_parallel)
-        )
-        return whole and not any(layer in blocks for layer in layers)
+        if any(layer in blocks or layer not in self.linears.values() for layer in layers):
+            return False
+        if any(
+            layer.fp8_rows is not None for layer in layers
+        ):  # a new view of its weight each time
+            return False
+        styles = {layer.fp8_place[-1] for layer in layers}
+        gathered = (set(getattr(m, "fp8_columns", ())) for m in self.skeleton.modules())
+        once = not self.plan.sequence_parallel or any(set(layers) <= each for each in gathered)
+        return styles == {""} or (styles == {"column"} and once)
 
     def _blocks(
         self, name: str, module: nn.Module, recomputed: list[str], listed: bool = False
