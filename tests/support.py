@@ -3,6 +3,7 @@
 import optree
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import fp8fn
 from benchmarks.recording import peak_bytes as peak_bytes
@@ -52,14 +53,15 @@ def scale_of(state):
 
 
 class Watch(TorchDispatchMode):
-    """Records the operators that run."""
+    """Records the operators that run, without keeping their autograd graph alive."""
 
     def __init__(self):
         super().__init__()
         self.calls = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.calls.append((op.name(), args))
+        kept = tree_map_only(torch.Tensor, lambda x: x.detach() if x.grad_fn else x, args)
+        self.calls.append((op.name(), kept))
         return op(*args, **(kwargs or {}))
 
     def arguments(self, name):

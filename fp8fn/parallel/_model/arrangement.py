@@ -73,8 +73,13 @@ class Arrangement:
 
     def link_blocks(self, recomputed: list[str]) -> None:
         """What belongs outside a recomputed module."""
-        for name in [name for name, style in self.plan.styles.items() if style == "split"]:
-            _mix_in(self.skeleton.get_submodule(name), mixins.Split, fp8_tp=self.tp)
+        splits = [
+            self.skeleton.get_submodule(n) for n, s in self.plan.styles.items() if s == "split"
+        ]
+        compiled = {type(m) for m in splits if "fp8_compiled" in vars(m)}
+        # Compiled blocks share a graph only if they keep one class.
+        for module in [m for m in self.skeleton.modules() if m in splits or type(m) in compiled]:
+            _mix_in(module, mixins.Split, fp8_splits=self.tp if module in splits else None)
         blocks = self._blocks("", self.skeleton, recomputed) if self.dp[1] > 1 else []
         for index, block in enumerate(blocks):
             _mix_in(

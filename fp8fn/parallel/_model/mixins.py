@@ -131,7 +131,9 @@ class Split:
     """Keeps this rank's tokens of its first tensor argument, which is replicated."""
 
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        _, ranks, rank, _ = self.fp8_tp
+        if self.fp8_splits is None:
+            return super().forward(*args, **kwargs)  # type: ignore[misc]
+        _, ranks, rank, _ = self.fp8_splits
 
         def mine(x: Tensor) -> Tensor:
             """With the strides of every later block's input, so that one graph serves them all."""
