@@ -112,7 +112,7 @@ def least_for_linear(recipe: str, k: int, n: int, *, casts_input: bool = True) -
 
 def least_for_block(recipe: str) -> int:
     """Its linear layers and its attention. Norms, rotations, SwiGLU and residuals are free."""
-    tokens, width, hidden, heads, shared_heads = LLAMA_3_8B
+    tokens, width, hidden, heads, shared_heads, *_ = LLAMA_3_8B
     shared = width * shared_heads // heads
     first = [(width, width), (width, width), (width, hidden), (hidden, width)]
     following = [(width, shared), (width, shared), (width, hidden)]  # their input is cast already
@@ -143,7 +143,7 @@ def traffic() -> Iterator[list[str]]:
             else [work, recipe, *cells]
         )
 
-    tokens, width, hidden, _, _ = LLAMA_3_8B
+    tokens, width, hidden, *_ = LLAMA_3_8B
     x = torch.empty(tokens, hidden, dtype=torch.bfloat16, device=META)
     copy = 2 * x.nbytes / costs.trace(torch.clone, x).seconds
     for recipe in RECIPES:

@@ -52,7 +52,7 @@ class GPU:
     link_efficiency: float = 0.75
     kernel_latency: float = 3e-6
     collective_latency: float = 20e-6
-    host_latency: float = 30e-6
+    host_latency: float = 65e-6
     usable_memory: float = 0.92
 
     def __post_init__(self) -> None:
