@@ -1,11 +1,11 @@
 """The text that shows which of a module's layers run in FP8."""
 
-import re
-
 from torch import nn
 
 from fp8fn._model.selection import Selection
+from fp8fn._names import fold_name
 from fp8fn._recipe import Recipe, quantizes
+from fp8fn._text import printable
 
 
 def _note(recipe: Recipe, usual: Recipe) -> str:
@@ -45,19 +45,18 @@ def summarize(
 
 def _fold(notes: dict[str, str]) -> list[tuple[str, str]]:
     """Rows of name and note, with runs like layers.0.up to layers.29.up as layers.{0-29}.up."""
-    runs: dict[tuple[str, str, str, int], list[int]] = {}
-    open_runs: dict[tuple[str, str, str], list[int]] = {}
+    runs: list[list[str]] = []
+    awaited: dict[tuple[str, str, str], list[str]] = {}  # the run that each name would continue
     for name, note in notes.items():
-        match = re.fullmatch(r"(.*?\.|)(\d+)(\..*|)", name)
-        head, index, tail = (match[1], int(match[2]), match[3]) if match else (name, -1, "")
-        run = open_runs.get((head, tail, note))
-        if run is None or run[-1] != index - 1:
-            run = open_runs[head, tail, note] = runs[head, tail, note, index] = []
-        run.append(index)
+        kind, number = fold_name(name)
+        if (run := awaited.pop((kind, number, note), None)) is None:
+            runs.append(run := [])
+        run.append(name)
+        awaited[kind, str(int(number or 0) + 1), note] = run
     rows = []
-    for (head, tail, note, _), run in runs.items():
-        if len(run) > 2:
-            rows.append((f"{head}{{{run[0]}-{run[-1]}}}{tail}", note))
-        else:
-            rows += [(f"{head}{i}{tail}" if i >= 0 else head or "(root)", note) for i in run]
+    for run in runs:
+        first, last = run[0], run[-1]
+        span = f"{{{fold_name(first)[1]}-{fold_name(last)[1]}}}"
+        names = [fold_name(first, span)[0]] if len(run) > 2 else run
+        rows += [(printable(name or "(root)"), printable(notes[first])) for name in names]
     return rows

@@ -1,7 +1,6 @@
 """`fp8fn estimate`: a training step's predicted cost, from the model's config alone."""
 
 import math
-import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 import transformers
 
 from fp8fn import costs
+from fp8fn._names import fold_name
 from fp8fn.cli import UserError, models
 from fp8fn.cli.console import make_console
 from fp8fn.cli.mistakes import check_recipes, checking_flags
@@ -150,7 +150,7 @@ def _listed(names: list[str]) -> str:
     """The names, with one glob for those that differ only in a number."""
     groups: dict[str, list[str]] = {}
     for name in dict.fromkeys(names):
-        groups.setdefault(re.sub(r"(?<=\.)\d+(?=\.)", "*", name), []).append(name)
+        groups.setdefault(fold_name(name, every=True)[0], []).append(name)
     parts = [f"{glob} ({len(all_)})" if all_[1:] else all_[0] for glob, all_ in groups.items()]
     return ", ".join(parts) or "none"
 

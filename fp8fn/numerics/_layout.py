@@ -1,13 +1,13 @@
 """Hundreds of layers on a small grid: a row for each kind, and a column for each block."""
 
 import math
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fp8fn._figure import literal
+from fp8fn._names import fold_name
 from fp8fn.numerics._table import display_name
 
 _MOST_ROW_LABELS = 60
@@ -21,15 +21,9 @@ class Layout(NamedTuple):
     places: list[tuple[int, int]]
 
 
-def kind_and_number(name: str) -> tuple[str, str]:
-    """The name with * for its first part that is a number, and that number or ""."""
-    match = re.fullmatch(r"((?:.*?\.)??)(0|[1-9][0-9]*)(\..*|)", name)
-    return (f"{match[1]}*{match[3]}", match[2]) if match else (name, "")
-
-
 def arrange(names: Sequence[str]) -> Layout:
     """Layers without a number share a last column."""
-    pairs = [kind_and_number(name) for name in names]
+    pairs = [fold_name(name) for name in names]
     if len(names) <= 8 or len(set(pairs)) < len(pairs):
         pairs = [(name, "") for name in names]
     rows = {kind: index for index, kind in enumerate(dict.fromkeys(kind for kind, _ in pairs))}

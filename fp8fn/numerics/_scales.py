@@ -8,9 +8,9 @@ import numpy as np
 
 from fp8fn._figure import literal, new_figure, say
 from fp8fn._internals import key_name, torch_pytree
+from fp8fn._names import fold_name
 from fp8fn._state import LINEAR_TENSORS, ScaleState, bins_of
 from fp8fn.kernels.scales import NON_FINITE_BIN, highest_bin
-from fp8fn.numerics._layout import kind_and_number
 from fp8fn.numerics._report import Report
 from fp8fn.numerics._table import display_name
 
@@ -41,7 +41,7 @@ def plot_scales(history: Iterable[Any] | Mapping[int, Any]) -> "Figure":
     tensors.sort(key=(*LINEAR_TENSORS, "").index)
     names = list(dict.fromkeys(name for name, _ in keys))
     many = len(names) > _COLORS
-    kinds = {name: kind_and_number(name)[0] if many else name for name in names}
+    kinds = {name: fold_name(name)[0] if many else name for name in names}
     colors = {kind: f"C{i}" for i, kind in enumerate(list(dict.fromkeys(kinds.values()))[:_COLORS])}
 
     figure = new_figure("plot_scales", 9, 1 + 1.7 * len(tensors))
