@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fp8fn._autodiff.closures import walk
-from fp8fn._internals import is_tracked, levels, torch_pytree
+from fp8fn._autodiff.graph import all_levels, graph_behind, nodes_of
+from fp8fn._internals import is_tracked, torch_pytree
 
 
 def call_with(f: Callable[..., Any], arguments: Any, tensors: Sequence[Tensor]) -> Any:
@@ -73,21 +73,15 @@ class Graph:
     """
 
     def __init__(self, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-        starts = [_grad_fns(t) for t in inputs]
-        border = {node for nodes in starts for node in nodes}
-
-        def earlier(node: Any) -> list[Any]:
-            return [] if node in border else [n for n, _ in node.next_functions if n is not None]
-
-        nodes = set(walk((node for t in results for node in _grad_fns(t)), earlier))
-        own = {id(level) for t in inputs for level in levels(t)}
-        leaves = (x for t in results for x in levels(t) if x.is_leaf and id(x) not in own)
-        self.used = [not nodes.isdisjoint(start) for start in starts]
-        self.closed = all(map(earlier, nodes - border)) and not any(x.requires_grad for x in leaves)
+        starts = [nodes_of([t]) for t in inputs]
+        border = nodes_of(inputs)
+        graph = graph_behind(all_levels(results), border.__contains__)
+        self.used = [not graph.border.isdisjoint(start) for start in starts]
+        self.closed = not graph.leaks
         mark = _Mark()
         self._mark = weakref.ref(mark)
         if self.closed:
-            for node in nodes - border if results else border:
+            for node in graph.inner if results else border:
                 node.metadata["fp8fn"] = mark
 
     def warn_if_kept(self) -> None:
@@ -109,7 +103,3 @@ class Graph:
 
 class _Mark:
     """Lives as long as any node that carries it."""
-
-
-def _grad_fns(x: Tensor) -> list[Any]:
-    return [level.grad_fn for level in levels(x) if level.grad_fn is not None]

@@ -79,22 +79,6 @@ class _Plain(PerExample):
         pass
 
 
-def reaches_a_leaf(tensors: Sequence[Tensor], is_border: Callable[[Any], bool]) -> bool:
-    """Whether autograd can get from `tensors` to a leaf without passing a border node."""
-    nodes: list[Any] = [x.grad_fn for x in tensors if x.requires_grad]
-    if None in nodes:
-        return True
-    seen = {None}
-    while nodes:
-        node = nodes.pop()
-        if node not in seen and not is_border(node):
-            seen.add(node)
-            if not node.next_functions:
-                return True
-            nodes += [earlier for earlier, _ in node.next_functions]
-    return False
-
-
 def new_anchor(like: Tensor) -> Tensor:
     """A further result for a Function to hand to `Final`. It is empty, so it needs no launch."""
     return like.new_empty(0)

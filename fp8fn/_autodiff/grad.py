@@ -1,19 +1,16 @@
 """Differentiation that frees each activation as soon as backward has used it."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp8fn._autodiff.closures import walk
-from fp8fn._autodiff.functions import reaches_a_leaf, seal
-from fp8fn._autodiff.replay import ENCLOSING
+from fp8fn._autodiff.enclosing import mapped_axes
+from fp8fn._autodiff.functions import seal
+from fp8fn._autodiff.graph import graph_behind
 from fp8fn._internals import is_compiled_node, is_tracked, is_transformed, torch_pytree
-
-_calls = itertools.count()
 
 
 def value_and_grad(
@@ -95,7 +92,7 @@ def _is_outermost(primals: Sequence[Any]) -> bool:
     return (
         usual
         and bool(primals)
-        and not (is_transformed() or ENCLOSING or torch.is_inference_mode_enabled())
+        and not (is_transformed() or mapped_axes() or torch.is_inference_mode_enabled())
     )
 
 
@@ -103,18 +100,7 @@ def _by_autograd(
     f: Callable[[list[Tensor]], tuple[Tensor, list[Tensor]]], primals: list[Tensor]
 ) -> tuple[Tensor, Sequence[Tensor], list[Tensor]] | None:
     """The value, the gradients and the further results as `vjp` would give them, or None."""
-    call = next(_calls)
-
-    def leaf(x: Tensor) -> Tensor:
-        x = x.detach().requires_grad_()
-        vars(x)["fp8fn_call"] = call
-        return x
-
-    def is_own(node: Any) -> bool:
-        """Whether the node belongs to a leaf of this call, or of one inside it."""
-        return bool(getattr(getattr(node, "variable", None), "fp8fn_call", -1) >= call)
-
-    leaves = [x if is_tracked(x) else leaf(x) for x in primals]
+    leaves = [x if is_tracked(x) else x.detach().requires_grad_() for x in primals]
     try:
         with torch.enable_grad():
             inputs = [x.view_as(x) for x in leaves]  # autocast would cache its copies of leaves
@@ -123,13 +109,15 @@ def _by_autograd(
         if "Inference tensors" in str(error):  # among the data, which only `vjp` can keep
             return None
         raise
+    for leaf, primal in zip(leaves, primals, strict=True):
+        if leaf is not primal:
+            leaf.requires_grad_(False)  # or it would count as a leak, here and in calls around this
     # Whether the caller's own autograd may still want to differentiate the results.
-    is_open = torch.is_grad_enabled() and reaches_a_leaf([value, *further], is_own)
+    is_open = torch.is_grad_enabled() and graph_behind([value, *further]).leaks
     grads: Sequence[Tensor | None] = [None] * len(inputs)
     if value.requires_grad:
         # A compiled backward overwrites what it saved, so it cannot run a second time.
-        nodes = walk([value.grad_fn], lambda node: [n for n, _ in node.next_functions if n])
-        retain = is_open and value.grad_fn is not None and not any(map(is_compiled_node, nodes))
+        retain = is_open and not any(map(is_compiled_node, graph_behind([value]).inner))
         ones = torch.ones_like(value)
         grads = torch.autograd.grad(value, inputs, ones, retain_graph=retain, allow_unused=True)
     filled = [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, grads, strict=True)]

@@ -8,17 +8,8 @@ import torch
 from torch import Tensor
 
 from fp8fn._autodiff.closures import Surroundings
+from fp8fn._autodiff.enclosing import enclosing
 from fp8fn._internals import TorchDispatchMode, parameters, torch_pytree
-
-# The mesh axes of the `shard_map` bodies that are running, which a later run is inside of too.
-ENCLOSING: list[str] = []
-
-_later_runs: list["Replay"] = []
-
-
-def is_later_run() -> bool:
-    """Whether this code is running for the second time, in backward."""
-    return bool(_later_runs)
 
 
 class Replay:
@@ -42,7 +33,7 @@ class Replay:
             for device in accelerators
         ]
         self._states = [g.get_state() for g in self._generators] if around else None
-        self._enclosing = list(ENCLOSING)
+        self._enclosing = enclosing.axes
         self.draws: list[tuple[Any, Any]] = []
 
     def first_run(self) -> contextlib.AbstractContextManager[Any]:
@@ -51,10 +42,8 @@ class Replay:
     @contextlib.contextmanager
     def later_run(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            _later_runs.append(self)
-            stack.callback(_later_runs.pop)
-            stack.callback(ENCLOSING.__setitem__, slice(None), list(ENCLOSING))
-            ENCLOSING[:] = self._enclosing
+            stack.callback(vars(enclosing).update, dict(vars(enclosing)))
+            enclosing.axes, enclosing.recomputing = self._enclosing, True
             for kind, dtype, enabled in self._autocast:
                 stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
             if self._around is not None:

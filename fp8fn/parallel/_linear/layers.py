@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from fp8fn._autodiff.enclosing import is_recomputing
 from fp8fn._autodiff.functions import PerExample, mark_constant
-from fp8fn._autodiff.replay import is_later_run
 from fp8fn._internals import in_graph, is_tracked
 from fp8fn._layers.linear import add_bias, check_layer, linear_bins, routed_linear
 from fp8fn._layers.mlp import routed_mlp
@@ -136,7 +136,7 @@ def _layer(placed: Placed, x_shape: Sequence[int], gathered: bool) -> tuple[Laye
             f"linear: this rank multiplies by a weight of {[features, width]}, but x is "
             f"{list(x_shape)}. Only a row layer takes the result of a column layer."
         )
-    if is_later_run():  # gather anew, or the first run's bytes would be kept until now
+    if is_recomputing():  # gather anew, or the first run's bytes would be kept until now
         ready = ready._replace(data=None)
     if scatter or gathered:
         if not shape:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from fp8fn._autodiff.enclosing import mapped_axes
 from fp8fn._internals import torch_pytree
 from fp8fn._layers.cross_entropy import IGNORED
 from fp8fn._model import linear_module
@@ -27,7 +28,6 @@ from fp8fn.parallel._ring.sequence import shard_sequence_over
 from fp8fn.parallel._sharding.guards import check_differentiation
 from fp8fn.parallel._sharding.reductions import mean_cross_entropy
 from fp8fn.parallel._sharding.shard import region, shard
-from fp8fn.parallel._sharding.shard_map import mapped_axes
 from fp8fn.parallel._sharding.specs import P, match
 
 AXES = ("replica", "dp", "cp", "tp")

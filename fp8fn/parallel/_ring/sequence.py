@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from fp8fn._autodiff.enclosing import mapped_axes
 from fp8fn._internals import in_graph
 from fp8fn.kernels.attention.zigzag import Share
 from fp8fn.parallel._comm.linear_maps import Gather, Keep, dim_of
 from fp8fn.parallel._comm.mesh import Axis, AxisConstants, Cut, axis_of, resized
-from fp8fn.parallel._sharding.shard_map import mapped_axes
 
 
 def shard_sequence(x: Tensor, axis: DeviceMesh, *, dim: int = 1, fill: float = 0) -> Tensor:

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from fp8fn._autodiff.functions import reaches_a_leaf
-from fp8fn._autodiff.replay import is_later_run
+from fp8fn._autodiff.enclosing import is_recomputing
+from fp8fn._autodiff.graph import graph_behind
 from fp8fn._internals import in_graph, is_tracked, levels
 
 
@@ -18,7 +18,7 @@ def check_differentiation(tensors: list[Tensor], in_body: bool) -> Tensor:
         )
     # Plain leaves prove nothing: a compiled function's inputs are leaves.
     transformed = [x for x in tracked if len(levels(x)) > 1]
-    if not is_later_run() and reaches_a_leaf(transformed, lambda n: "_Enter" in n.name()):
+    if not is_recomputing() and graph_behind(transformed, lambda n: "_Enter" in n.name()).leaks:
         raise ValueError(
             "apply: a differentiated tensor did not come in through shard_map. Pass it as an "
             "argument, and differentiate shard_map(loss_fn, ...) from outside, not within its body."

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from fp8fn._autodiff.enclosing import mapped_axes
 from fp8fn._internals import in_graph, torch_pytree
 from fp8fn._quantized import Quantized, extents
 from fp8fn.parallel._comm import wire
 from fp8fn.parallel._comm.linear_maps import Carry, Gather, Keep, find_cut
 from fp8fn.parallel._comm.mesh import Axis, Cut, axes_of, span
-from fp8fn.parallel._sharding.shard_map import mapped_axes
 from fp8fn.parallel._sharding.specs import Layout, Leaf, match
 
 Tree = TypeVar("Tree")

@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from fp8fn._autodiff.functions import PerExample, reaches_a_leaf
-from fp8fn._autodiff.replay import ENCLOSING
-from fp8fn._internals import in_graph, is_tracked, levels
+from fp8fn._autodiff.enclosing import enclosing
+from fp8fn._autodiff.functions import PerExample
+from fp8fn._autodiff.graph import all_levels, graph_behind, nodes_of
+from fp8fn._internals import in_graph, is_tracked
 from fp8fn.parallel._comm import wire
 from fp8fn.parallel._comm.mesh import Axis, AxisConstants, axes_of
 from fp8fn.parallel._sharding import agreement
@@ -52,8 +53,9 @@ def shard_map(
                 "shard_map: arguments go by position, and in_specs is one spec for all or a tuple "
                 "with an entry for each, as in (specs,)."
             )
-        if any(name in ENCLOSING for name in names):
-            raise ValueError(f"shard_map: called inside another one over {tuple(ENCLOSING)}.")
+        outer = enclosing.axes
+        if any(name in outer for name in names):
+            raise ValueError(f"shard_map: called inside another one over {outer}.")
         if isinstance(in_specs, (tuple, list)) and len(in_specs) != len(args):
             raise ValueError(
                 f"shard_map: in_specs has {len(in_specs)} entries, but the call has {len(args)} "
@@ -63,11 +65,10 @@ def shard_map(
         # After a graph break inside `try`, Dynamo leaves the rest of this frame to Python. So
         # `_leave` always sees the autograd graph from end to end.
         try:
-            ENCLOSING.extend(names)
+            enclosing.axes = (*outer, *names)
             result = f(*args)
         finally:
-            for _ in names:
-                ENCLOSING.pop()
+            enclosing.axes = outer
         leave = cross if torch.compiler.is_compiling() else torch.compiler.disable(cross)
         return leave("result", result, out_specs, _leave, entered[-1])[1]
 
@@ -80,11 +81,6 @@ def shard_map(
         return tensors, rebuild(tensors)
 
     return mapped if torch.compiler.is_compiling() else functools.wraps(f, updated=())(mapped)
-
-
-def mapped_axes() -> tuple[str, ...]:
-    """The names of the axes whose `shard_map` body is running."""
-    return tuple(ENCLOSING)
 
 
 def _replace(tensors: Sequence[Tensor], at: Sequence[int], new: Sequence[Tensor]) -> list[Tensor]:
@@ -107,8 +103,7 @@ def _leave(tensors: Sequence[Tensor], axes: Omitted, token: Tensor) -> list[Tens
     at = [index for index, x in enumerate(tensors) if is_tracked(x)]
     if not at:
         return list(tensors)
-    entrances = {level.grad_fn for level in levels(token)}
-    if reaches_a_leaf([level for i in at for level in levels(tensors[i])], entrances.__contains__):
+    if graph_behind(all_levels(tensors), nodes_of([token]).__contains__).leaks:
         raise ValueError(
             "shard_map: the function closes over a tensor that is differentiated, whose gradient "
             "would not be summed over the mesh. Pass it as an argument with a spec, or detach it."
