@@ -1,6 +1,4 @@
-import functools
 import os
-import re
 
 import pytest
 import torch
@@ -17,16 +15,17 @@ from tests.interpreter import candidate as candidate
 from tests.interpreter import interpreter as interpreter
 
 
-@functools.cache
-def _needs_ranks(path):
-    return bool(re.search(r"tests\.ranks|train_on", path.read_text()))
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the tests marked slow")
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """One worker takes the files that need ranks, so that those are started once."""
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
     for item in items:
-        if _needs_ranks(item.path):
+        if item.get_closest_marker("ranks"):  # one worker takes them, so ranks are started once
             item.add_marker(pytest.mark.xdist_group("ranks"))
 
 

@@ -1,6 +1,7 @@
 """Ranks that tests share, because starting a process takes seconds."""
 
 import functools
+import math
 import pickle
 import tempfile
 import threading
@@ -25,7 +26,10 @@ def mesh_of(**sizes):
 
 
 def on_ranks(world_size, f, *args):
-    """Each rank's result of `f(*args)`. An exception on any rank fails the test."""
+    """Each rank's result of `f(*args)`. An exception on any rank fails the test.
+
+    A test that calls this is marked `ranks`.
+    """
     if world_size not in _pools:
         _pools[world_size] = _start(world_size)
     pipes, results, failures = _pools[world_size], {}, []
@@ -49,14 +53,21 @@ def on_ranks(world_size, f, *args):
 
 
 def every_rank(*meshes):
-    """Make a test run on the ranks of each mesh, given as a dict of sizes, as `test(mesh, ...)`."""
+    """Make a test run on the ranks of each mesh, given as a dict of sizes, as `test(mesh, ...)`.
+
+    The quick tests start two ranks and no others, so a mesh of any other size is marked slow.
+    """
+
+    def case(mesh):
+        marks = [] if math.prod(mesh.values()) == 2 else [pytest.mark.slow]
+        return pytest.param(mesh, marks=marks, id="-".join(f"{k}{mesh[k]}" for k in mesh))
 
     def decorate(test):
-        @pytest.mark.parametrize("mesh", meshes, ids=lambda m: "-".join(f"{k}{m[k]}" for k in m))
+        @pytest.mark.ranks
+        @pytest.mark.parametrize("mesh", [case(mesh) for mesh in meshes])
         @functools.wraps(test)
         def run(mesh, **options):
-            world_size = torch.Size(mesh.values()).numel()
-            on_ranks(world_size, lambda: test(mesh_of(**mesh), **options))
+            on_ranks(math.prod(mesh.values()), lambda: test(mesh_of(**mesh), **options))
 
         return run
 

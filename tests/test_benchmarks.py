@@ -43,6 +43,7 @@ def test_held_out_text_is_the_end_and_is_never_trained_on(convergence, tiny, cou
     assert max(batches[step].labels.max() for step in range(100)) < held_out.labels.min()
 
 
+@pytest.mark.slow
 def test_runs_are_paired_saved_and_not_repeated(script, convergence, tiny, tmp_path, capsys):
     path, report = tmp_path / "results.jsonl", script("convergence_report")
     convergence.run_missing(path, tiny, ["none"], [0, 1])
@@ -70,6 +71,7 @@ def test_manual_shows_the_recorded_results(script, convergence):
         assert report.table(results) in page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [("linear", "--shapes 64x32x160 --modes eager"), ("step", "--width 64 --sequences 1 --eager")],

@@ -66,6 +66,7 @@ def test_runs_are_judged_even_if_they_end_before_their_reference(tmp_path, monke
     ]
 
 
+@pytest.mark.slow
 def test_missing_packages_are_named(tmp_path):
     command = [sys.executable, "-I", "-S", PATH, "--out", tmp_path]
     assert subprocess.run(command, capture_output=True, check=False).returncode == 2

@@ -30,6 +30,7 @@ def kernel(tmp_path, monkeypatch):
     return folder.name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_notebook_runs_and_makes_a_picture(path, kernel):
     notebook = nbformat.read(path, as_version=4)

@@ -1,5 +1,6 @@
-"""What the documentation promises."""
+"""What the documentation promises, and the rules that the tests keep."""
 
+import ast
 import re
 import runpy
 import subprocess
@@ -12,6 +13,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", sorted(p for p in PAGES if "```python" in p.read_text()), ids=lambda page: page.name
 )
@@ -28,6 +30,7 @@ def test_links_between_pages_lead_somewhere():
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
+@pytest.mark.slow
 def test_import_needs_no_extra_and_no_triton_and_changes_no_setting():
     code = """
 import sys
@@ -45,3 +48,19 @@ print(fp8fn.linear(torch.ones(1, 2), torch.ones(1, 2)).item())
 """
     done = subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, check=True)
     assert float(done.stdout) == 2
+
+
+def imported_modules(path):
+    """Every dotted name that a file's import statements could mean as a module."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            package = getattr(node, "module", None) or ""
+            yield from (f"{package}.{alias.name}" for alias in node.names)
+
+
+def test_no_test_module_is_imported():
+    paths = list(ROOT.glob("tests/**/*.py"))
+    tests = {path.stem for path in paths if path.stem.startswith("test_")}
+    for path in paths:
+        for name in imported_modules(path):
+            assert tests.isdisjoint(name.split(".")), f"{path}: move {name} to a support module"

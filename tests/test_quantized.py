@@ -140,6 +140,7 @@ def test_unusable_scale_never_gives_a_finite_number(scale, power_of_two):
     assert dequantize(q).isnan().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [torch.float32, torch.bfloat16])
 def test_gradient_passes_straight_through_in_high_precision(source):
     x, cotangent = torch.randn(4, 8, dtype=source), (torch.randn(8, 4) * 1e-12).to(source)
@@ -165,6 +166,7 @@ def test_vmap_gives_each_example_its_own_scales(block):
     assert_same(torch.func.vmap(dequantize)(stacked), expected)
 
 
+@pytest.mark.slow
 def test_quantized_is_a_pytree_that_survives_saving_and_compiling():
     q = quantize(torch.randn(4, 8), block=(1, -1))
     assert len(optree.tree_leaves(q)) == 3

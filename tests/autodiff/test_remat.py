@@ -48,6 +48,7 @@ def test_arguments_and_results_are_pytrees_with_constants():
     assert_same(grad(loss)(x, remat), grad(loss)(x, lambda f: f), 1e-6)
 
 
+@pytest.mark.slow
 def test_nests_and_works_with_vmap_either_way_round():
     weight, xs = torch.randn(8, 8), torch.randn(3, 2, 8)
 
@@ -83,6 +84,7 @@ WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_saves_memory(way):
     weights, x = [torch.randn(256, 16) / 16 for _ in range(12)], torch.randn(1024, 16)
@@ -101,6 +103,7 @@ def test_saves_memory(way):
     assert peak(remat) < 0.4 * peak(lambda f: f)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_both_runs_draw_the_same_random_numbers(way):
     def loss(weights):

@@ -58,6 +58,8 @@ def run(f, sizes, *args):
     on_ranks(torch.Size(sizes.values()).numel(), f, sizes, *args)
 
 
+@pytest.mark.slow
+@pytest.mark.ranks
 @pytest.mark.parametrize("saved_on", [None, {"dp": 2}, {"dp": 2, "tp": 2}], ids=str)
 def test_loads_on_any_mesh_and_stores_each_element_once(tmp_path, saved_on):
     run(save_pieces, saved_on, tmp_path) if saved_on else save(tmp_path, whole())
@@ -71,6 +73,8 @@ def test_loads_on_any_mesh_and_stores_each_element_once(tmp_path, saved_on):
         assert_identical(tuple(file["rows"] for file in files), whole()["rows"].chunk(2))
 
 
+@pytest.mark.slow
+@pytest.mark.ranks
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_torch_distributed_checkpoint_reads_the_pieces(tmp_path):
     import torch.distributed.checkpoint as dcp
@@ -112,6 +116,8 @@ def test_like_must_be_all_pieces_or_all_whole(mesh, tmp_path):
         load(tmp_path, [torch.ones(2), torch.ones(4)], P("dp"), mesh)
 
 
+@pytest.mark.slow
+@pytest.mark.ranks
 @pytest.mark.parametrize(("failing", "step"), [(0, "write"), (1, "write"), (0, "commit")])
 def test_full_disk_on_one_rank_raises_on_all(tmp_path, failing, step):
     def attempt(sizes):
@@ -126,6 +132,8 @@ def test_full_disk_on_one_rank_raises_on_all(tmp_path, failing, step):
     assert_identical(load(tmp_path, whole()), whole())
 
 
+@pytest.mark.slow
+@pytest.mark.ranks
 def test_damage_that_one_rank_reads_raises_on_all(tmp_path):
     run(lambda sizes: save(tmp_path, torch.ones(2), P("dp"), mesh_of(**sizes)), {"dp": 2})
     file = next(tmp_path.rglob("rank-00001-*"))
@@ -138,6 +146,8 @@ def test_damage_that_one_rank_reads_raises_on_all(tmp_path):
     run(attempt, {"dp": 2})
 
 
+@pytest.mark.slow
+@pytest.mark.ranks
 def test_dead_rank_leaves_the_last_checkpoint(tmp_path):
     def die_in_a_save():
         mesh = make_mesh(dp=2)
@@ -181,6 +191,8 @@ def train(path, first, last):
     return params, state, opt_state
 
 
+@pytest.mark.slow
+@pytest.mark.ranks
 def test_resuming_in_another_process_is_bitwise_equal(tmp_path):
     def resume():
         return train(tmp_path / "broken", 3, 6) if torch.distributed.get_rank() == 0 else None

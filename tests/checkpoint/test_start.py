@@ -165,6 +165,8 @@ def test_initialiser_that_reads_another_tensor_is_refused():
         from_seed(Scaled(2, device="meta"), 0)
 
 
+@pytest.mark.slow
+@pytest.mark.ranks
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the resident set from /proc")
 def test_peak_memory_is_the_share_and_one_whole_tensor(tmp_path):
     side, count, file = 3000, 5, tmp_path / "model.safetensors"

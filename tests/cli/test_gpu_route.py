@@ -8,11 +8,12 @@ from fp8fn import parallel
 from fp8fn.cli import step
 from fp8fn.cli.batches import Batch
 from fp8fn.kernels import targets
+from tests.kernels.attention_rules import stand_ins
 from tests.kernels.gemm_rules import Gemm
-from tests.kernels.test_attention import stand_ins
 from tests.support import ALL_RECIPES, tiny_llama
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs this route itself")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.usefixtures("interpreter")

@@ -16,6 +16,7 @@ def run(*args):
     return commands.fp8fn("inspect", *args)
 
 
+@pytest.mark.slow
 def test_it_prints_the_report_and_saves_the_plots(tmp_path):
     flags = [*tiny_run(tmp_path)[:4], "--seq-len", 16, "--batch-size", 2]
     result = run(*flags, "--recipe", "delayed", "--compare", "delayed")

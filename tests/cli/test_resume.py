@@ -24,6 +24,8 @@ def flags(tmp_path):
     return [*tiny_run(tmp_path, module), "--recipe", "delayed", "--lr", 0.01]
 
 
+@pytest.mark.slow
+@pytest.mark.ranks
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_resumed_run_is_the_unbroken_one_bit_for_bit(flags, ranks, tmp_path):
     train_on(ranks, *flags, "--steps", 6, "--out", "whole")
@@ -38,6 +40,8 @@ def test_resumed_run_is_the_unbroken_one_bit_for_bit(flags, ranks, tmp_path):
     assert curve(tmp_path / "broken") == curve(tmp_path / "whole")
 
 
+@pytest.mark.slow
+@pytest.mark.ranks
 def test_resumes_on_another_mesh_and_under_another_recipe(tmp_path):
     flags = [*tiny_run(tmp_path), "--lr", 0.01]
     train_on(1, *flags, "--recipe", "none", "--steps", 4, "--out", "whole")
@@ -58,6 +62,7 @@ def checkpoint_like(model):
     return {"step": torch.tensor(0), "mean": params, "square": params}
 
 
+@pytest.mark.slow
 def test_keeps_the_newest_and_passes_over_a_damaged_one(flags, tmp_path):
     flags, run = [*flags, "--out", "run", "--save-every", 2, "--keep", 2], tmp_path / "run"
     train_on(1, *flags, "--steps", 7)
@@ -82,6 +87,8 @@ def test_keeps_the_newest_and_passes_over_a_damaged_one(flags, tmp_path):
     assert curve(run) == before
 
 
+@pytest.mark.slow
+@pytest.mark.ranks
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_signals_and_kills_leave_a_run_that_ends_like_an_unbroken_one(flags, ranks, tmp_path):
     flags, lines = [*flags, "--dp", ranks, "--steps", 60], tmp_path / "run/metrics.jsonl"
@@ -112,6 +119,7 @@ def test_signals_and_kills_leave_a_run_that_ends_like_an_unbroken_one(flags, ran
     assert curve(tmp_path / "run") == curve(tmp_path / "whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["hf", "compressed-tensors", "fine-grained"])
 def test_export_of_the_default_model_loads_in_transformers_with_its_tokenizer(format, tmp_path):
     train_on(1, "--steps", 12, "--seq-len", 16, "--out", "run")
@@ -129,6 +137,7 @@ def test_export_of_the_default_model_loads_in_transformers_with_its_tokenizer(fo
     assert_refused(fp8fn("export", "absent", "other"), "absent holds no checkpoint")
 
 
+@pytest.mark.slow
 def test_files_of_the_user_and_the_models_settings_are_kept(flags, tmp_path):
     transformers.GenerationConfig(eos_token_id=[0, 5]).save_pretrained(tmp_path / "model")
     train_on(1, *flags, "--out", "run")

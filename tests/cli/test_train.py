@@ -30,6 +30,7 @@ from tests.support import assert_same, tiny_llama
 TOLERANCE = 2e-2 if torch.cuda.is_available() else 1e-4  # activations are bf16 there
 
 
+@pytest.mark.slow
 def test_default_model_learns_and_reports(tmp_path):
     done = subprocess.run(
         [*TRAIN, "--steps", "30", "--seq-len", "32"],
@@ -48,6 +49,8 @@ def test_default_model_learns_and_reports(tmp_path):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.ranks
 def test_default_model_trains_on_its_own_ranks_at_an_odd_length(tmp_path):
     flags = ["--steps", "3", "--seq-len", "17", "--recipe", "none", "--out"]
     train_on(1, *flags, "mesh", "--dp", "2", "--tp", "2")
@@ -55,6 +58,8 @@ def test_default_model_trains_on_its_own_ranks_at_an_odd_length(tmp_path):
     assert curve(tmp_path / "mesh") == pytest.approx(curve(tmp_path / "single"), rel=TOLERANCE)
 
 
+@pytest.mark.slow
+@pytest.mark.ranks
 def test_mesh_remat_and_uneven_accumulation_do_not_change_the_run(tmp_path):
     flags = [*tiny_run(tmp_path, language_model("qwen3", (4, 2))), "--recipe", "none"]
     flags += ["--batch-size", 5, "--seq-len", 13]
@@ -84,6 +89,7 @@ def test_packed_records_have_the_loss_of_each_on_its_own():
     assert_same(loss, torch.cat(alone).mean(), TOLERANCE)
 
 
+@pytest.mark.slow
 def test_model_from_a_folder_trains_eager_and_compiled(tmp_path, monkeypatch):
     # Inductor would take minutes here, and gets a whole step in test_compile.py.
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
@@ -103,6 +109,7 @@ def test_model_from_a_folder_trains_eager_and_compiled(tmp_path, monkeypatch):
     assert compiled == pytest.approx(eager, rel=5e-3)
 
 
+@pytest.mark.slow
 def test_weights_that_only_transformers_can_read_still_load(tmp_path):
     flags = tiny_run(tmp_path, module := tiny_llama())
     train_on(1, *flags, "--out", "plain")
@@ -129,6 +136,7 @@ def test_non_finite_step_harms_neither_parameters_nor_state():
     assert_same(after, before)
 
 
+@pytest.mark.slow
 def test_skipped_steps_are_reported_in_valid_json(tmp_path):
     result = train(*SMALL, "--lr", 1e30, "--out", "run")
     assert re.search("Step . skipped.*Skipped . of 3 steps", result.output, re.S)

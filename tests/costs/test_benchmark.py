@@ -44,6 +44,7 @@ def test_command_times_every_contender():
     assert found["block", f"{RIVAL.name} tensorwise"][2] == ""
 
 
+@pytest.mark.slow
 def test_plain_torch_stands_in_for_torchao_and_compiles_as_one_graph(monkeypatch):
     find = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda n, *a: n != "torchao" and find(n, *a))

@@ -37,6 +37,7 @@ def test_flops_of_a_step_have_their_closed_form():
     assert (len(module.model.layers), module.config._attn_implementation) == (40, "sdpa")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "each"), [(torch.bfloat16, 12), (torch.float32, 16)])
 def test_peak_on_few_tokens_is_parameters_gradients_and_moments(dtype, each):
     module = llama(60, dtype)
@@ -55,6 +56,7 @@ def test_frozen_weights_have_no_gradient_and_no_moments():
     assert found.bf16.peak_memory == pytest.approx(held, rel=0.01)
 
 
+@pytest.mark.slow
 def test_sharded_weights_are_gathered_twice_and_their_gradients_scattered():
     options = {"batch_size": 4, "seq_len": 16, "dp": 4, "skip": "lm_head"}
     found = costs.estimate(llama(40, vocab_size=16), "tensorwise", **options)
@@ -63,6 +65,7 @@ def test_sharded_weights_are_gathered_twice_and_their_gradients_scattered():
     assert not torch.distributed.is_initialized()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -167,6 +170,7 @@ def test_command_needs_only_a_config_and_says_that_it_predicts(tmp_path):
         assert words in result.output
 
 
+@pytest.mark.slow
 def test_command_says_what_does_not_fit():
     output = command("estimate", "--model", "llama-3-8b", "--recipe", "delayed").output
     assert "8,030,261,248 parameters" in output

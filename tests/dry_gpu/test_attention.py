@@ -11,7 +11,7 @@ from fp8fn.kernels.attention import hop
 from fp8fn.parallel._ring.message import decode_message
 from tests.dry_gpu.counters import counting
 from tests.dry_gpu.workers import on_dry_gpu
-from tests.model.test_attention import tiny
+from tests.model.families import tiny
 
 LENGTH = 8192
 

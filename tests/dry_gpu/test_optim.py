@@ -6,7 +6,7 @@ import torch
 from fp8fn import optim
 from tests.dry_gpu.counters import counting
 from tests.dry_gpu.workers import on_dry_gpu
-from tests.optim.test_passes import awkward
+from tests.optim.support import awkward
 
 
 def tensors(dtype=torch.float32):

@@ -32,7 +32,8 @@ def on_dry_gpu(test):
             raise
 
     reason = "the dry GPU needs Triton and a build of torch for CUDA 13"
-    return pytest.mark.skipif(not environment.is_available(), reason=reason)(remote)
+    skip = pytest.mark.skipif(not environment.is_available(), reason=reason)
+    return pytest.mark.slow(skip(remote))
 
 
 def _pool(sm):

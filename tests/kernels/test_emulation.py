@@ -22,6 +22,7 @@ def fused(x, how, bins):
     return data, scale, values, fusible.decode(data, scale, after=scale)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kernels", [eager, torch.compile(fused, fullgraph=True)], ids=["eager", "fused"]
 )

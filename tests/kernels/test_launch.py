@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from fp8fn.kernels import targets
 from fp8fn.kernels.cast import fused
 from fp8fn.kernels.cast.prepare import prepare
-from tests.kernels.test_triton_casts import bins_at
-from tests.kernels.test_triton_fused import plan_for
+from tests.kernels.support import bins_at, plan_for
 from tests.support import FP8_RECIPES, Watch, assert_same, linear_and_grads
 
 launch = pytest.importorskip("fp8fn.kernels.triton.launch")
@@ -79,6 +78,7 @@ def test_no_torch_operation_rearranges_data_or_scales(recipe, sm, monkeypatch):
             assert args[0].numel() == 1, name
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("recipe", ["delayed", "rowwise"])
 def test_tuning_keeps_the_results_and_is_not_repeated_for_a_new_length(
@@ -105,6 +105,7 @@ def test_tuning_keeps_the_results_and_is_not_repeated_for_a_new_length(
     assert [tile.cols for tile in launch._fastest.values()] == [64, 64]
 
 
+@pytest.mark.slow
 def test_each_candidate_compiles_well_for_each_architecture():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = subprocess.run(

@@ -15,6 +15,7 @@ from fp8fn.kernels.formats import Cast
 from fp8fn.kernels.gemm import matmul
 from tests import oracle
 from tests.kernels.gemm_rules import Gemm
+from tests.kernels.support import operands
 from tests.support import FP8_RECIPES, assert_same, error, inputs_for, linear_and_grads, tiny_llama
 
 SHAPES = [(7, 32, 2), (1, 10, 5), (144, 272, 130), (128, 640, 256)]
@@ -47,12 +48,6 @@ def on(monkeypatch):
     return enter
 
 
-def operands(m, k, n, **options):
-    shapes = [(m, k), (n, k), (m, n)]
-    spread = [torch.randn(s) * torch.randn(s[0], 1).exp() * torch.randn(s[1]).exp() for s in shapes]
-    return [t.to(**options) for t in spread]
-
-
 @pytest.mark.filterwarnings("ignore:fp8fn")
 @pytest.mark.parametrize("sm", [89, 90, 100, 120])
 @pytest.mark.parametrize("recipe", FP8_RECIPES)
@@ -67,6 +62,7 @@ def test_forward_and_backward_trace_within_the_gpu_rules(sm, recipe, on):
         assert gemm.calls == expected_gemms(recipe, sm)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:fp8fn")
 @pytest.mark.parametrize("sm", [80, 90, 100])
 @pytest.mark.parametrize("recipe", FP8_RECIPES)
@@ -110,6 +106,7 @@ def test_scaled_matmul_repeats_coarse_scales_for_a_finer_gemm(sm, block_a, block
     assert len(gemm.calls) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs this route itself")
 @pytest.mark.parametrize("recipe", ["delayed", "rowwise"])
 @pytest.mark.usefixtures("interpreter")

@@ -43,6 +43,7 @@ def triton_route():
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("causal", "window"), [(True, None), (False, None), (True, 7), (False, 35)]
 )
@@ -66,6 +67,7 @@ def test_queries_with_ids_of_their_own():
     assert_same([x.double() for x in actual], list(expected), TOLERANCE[torch.float16])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("causal", "window", "documents"),
     [(True, None, DOCUMENTS[1:]), (False, 20, DOCUMENTS[:1]), (True, 13, None)],

@@ -12,17 +12,11 @@ from fp8fn.kernels.cast.prepare import by_triton, prepare
 from fp8fn.kernels.cast.specs import OperandSpec
 from fp8fn.kernels.formats import Cast
 from fp8fn.kernels.layouts import EXPONENTS, GRID, ROWS, RUNS, SWIZZLED, TILES
+from tests.kernels.support import RUNS_FP8_KERNELS, bins_at
 from tests.oracle import E4M3, E5M2
 
 triton_casts = pytest.importorskip("fp8fn.kernels.triton.casts")
-pytestmark = [
-    pytest.mark.usefixtures("interpreter"),
-    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # NumPy's, about inf and NaN
-    pytest.mark.skipif(
-        torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9),
-        reason="this GPU has no FP8",
-    ),
-]
+pytestmark = RUNS_FP8_KERNELS
 
 PAIRS = [
     (TENSOR, TENSOR),
@@ -89,13 +83,6 @@ def either_conversion(request, monkeypatch, device):
         monkeypatch.setattr(triton_casts, "converts_natively", lambda device: True)
 
 
-def bins_at(exponent, device):
-    bins = torch.zeros(256, device=device)
-    if exponent is not None:
-        bins[[127 + exponent, 3]] = 5
-    return bins
-
-
 @pytest.mark.parametrize("wanted", PAIRS)
 @pytest.mark.parametrize(
     ("source", "dtype", "power_of_two"),
@@ -107,6 +94,7 @@ def test_ragged_shapes(wanted, source, dtype, power_of_two, device):
         assert_matches_twin(x.to(device, source), dtype, power_of_two, wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [E4M3, E5M2])
 @pytest.mark.parametrize("source", [torch.bfloat16, torch.float16])
 def test_every_16_bit_value(dtype, source, device, either_conversion):
@@ -115,6 +103,7 @@ def test_every_16_bit_value(dtype, source, device, either_conversion):
     assert_matches_twin(x, dtype, False, (ROW, COLUMN))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wanted", PAIRS[:2])
 @pytest.mark.parametrize("power_of_two", [False, True])
 @pytest.mark.parametrize("value", [0.0, 1e-42, 3e38, math.inf, -math.inf, math.nan])
@@ -124,6 +113,7 @@ def test_extreme_values(wanted, power_of_two, value, device, either_conversion):
     assert_matches_twin(x, E4M3, power_of_two, wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wanted", [(TENSOR, TENSOR), (TENSOR, None), (None, TENSOR)])
 @pytest.mark.parametrize("exponent", [None, -12, 5])
 def test_delayed_scale_empty_or_warm(wanted, exponent, device):
@@ -154,6 +144,7 @@ def test_views_and_broadcasts(device):
         assert_matches_twin(view, E4M3, True, (ROW, COLUMN))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("wanted", "layout"), BLOCKS)
 def test_blocks_in_each_layout(wanted, layout, candidate, device, monkeypatch):
     # Whatever the kernel leaves unwritten is NaN, or the byte for it.

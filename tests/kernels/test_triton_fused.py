@@ -9,23 +9,19 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fp8fn import dequantize, quantize
 from fp8fn._layers.check_kernels import _values, check_kernels
-from fp8fn._layers.plan import make_plan
-from fp8fn._recipe import Recipe
 from fp8fn.kernels import targets
 from fp8fn.kernels.cast import fused
 from fp8fn.kernels.cast.recast import recast
 from fp8fn.kernels.cast.specs import Operand
 from tests import oracle
 from tests.kernels.gemm_rules import Gemm
-from tests.kernels.test_triton_casts import pytestmark as pytestmark
+from tests.kernels.support import RUNS_FP8_KERNELS, plan_for
 from tests.support import Watch, error
+
+pytestmark = RUNS_FP8_KERNELS
 
 ROUTES = [("tensorwise", 89), ("rowwise", 90), ("blockwise", 90), ("mxfp8", 100)]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-
-
-def plan_for(recipe, sm):
-    return make_plan(Recipe.named(recipe), targets.nvidia(sm))
 
 
 def cast_error(operand, need, values):
@@ -56,6 +52,7 @@ def test_rms_norm(recipe, sm, dtype, weight_dtype, rounds_twice, device):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "sm"), ROUTES)
 @pytest.mark.parametrize(("dtype", "keeps_fp8"), [(BF16, True), (FP32, False)])
 def test_swiglu_forward_and_backward(recipe, sm, dtype, keeps_fp8, device):
@@ -80,6 +77,7 @@ def test_swiglu_forward_and_backward(recipe, sm, dtype, keeps_fp8, device):
         assert cast_error(casts[1], needs[1], expected.T) < 5e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "sm"), ROUTES)
 @pytest.mark.parametrize("block", [(1, -1), (-1, -1), (1, 32), (5, 7)])
 def test_fp8_is_cast_into_other_blocks_without_being_decoded_first(recipe, sm, block, device):
@@ -103,6 +101,7 @@ def test_a_part_is_cast_with_the_amax_of_the_whole(device):
     assert error(_values(hidden, need), F.silu(gate) * up) < 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "sm"), [("delayed", 90), ("blockwise", 90), ("mxfp8", 89)])
 def test_each_candidate_matches_its_twin_on_values_that_are_not_finite(
     recipe, sm, device, monkeypatch
@@ -119,6 +118,7 @@ def test_each_candidate_matches_its_twin_on_values_that_are_not_finite(
     assert [check for check in checks if not check.ok] == []
 
 
+@pytest.mark.slow
 def test_fused_casts_trace_for_any_token_count(device):
     plan = plan_for("mxfp8", 100)
     keep, needs = fused.kept_for_backward(plan.target), (plan.grad_input.a, plan.grad_weight.a)

@@ -13,10 +13,11 @@ from fp8fn.kernels.cast.prepare import prepare
 from fp8fn.kernels.formats import Cast
 from fp8fn.kernels.gemm import matmul
 from tests import oracle
-from tests.kernels.test_targets import operands
-from tests.kernels.test_triton_casts import pytestmark as pytestmark
+from tests.kernels.support import RUNS_FP8_KERNELS, operands
 from tests.oracle import E4M3, E5M2
 from tests.support import error, linear_and_grads
+
+pytestmark = RUNS_FP8_KERNELS
 
 # Tensor cores sum with fewer bits than the interpreter does.
 TOLERANCE = 1e-3 if torch.cuda.is_available() else 1e-6
@@ -40,6 +41,7 @@ def multiply(without_the_vendor, device):
     return product
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("block_a", "block_b", "dtype", "power_of_two"),
     [
@@ -84,6 +86,7 @@ def test_small_blocks_are_not_lost_beside_large_ones(multiply):
     assert multiply(a, torch.ones_like(a), cast, cast).item() == 2**25 + 128 * 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["blockwise", "mxfp8"])
 @pytest.mark.parametrize("shape", [(70, 140, 33), (0, 32, 8)])
 def test_linear_multiplies_in_fp8_without_a_warning(recipe, shape, device):

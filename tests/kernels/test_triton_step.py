@@ -10,9 +10,11 @@ import torch.nn.functional as F
 from fp8fn import linear_cross_entropy, optim, value_and_grad
 from fp8fn.kernels import adamw, targets
 from fp8fn.kernels.check_step import check_step_kernels
-from tests.kernels.test_triton_casts import pytestmark as pytestmark
-from tests.optim.test_passes import DTYPES, awkward, on, reference_update
+from tests.kernels.support import RUNS_FP8_KERNELS
+from tests.optim.support import DTYPES, awkward, on, reference_update
 from tests.support import assert_same, error
+
+pytestmark = RUNS_FP8_KERNELS
 
 
 @pytest.fixture(autouse=True)

@@ -34,6 +34,7 @@ def test_matches_dense_attention_for_random_lengths_and_masks():
             assert_alone_like_dense(tensors, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "head_dim"),
     [(torch.float32, 8), (torch.bfloat16, 128), (torch.bfloat16, 256), (torch.float16, 24)],
@@ -101,6 +102,7 @@ def test_meta_tensors(target):
         assert [(x.shape, x.dtype) for x in results] == expected
 
 
+@pytest.mark.slow
 def test_new_lengths_and_packings_compile_no_new_graph():
     def loss(attend, q, k, v, documents):
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))

@@ -65,6 +65,7 @@ def test_no_labels_give_zeros(tokens):
     assert not any(x.any() for x in (loss, *grads))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_logits_never_exist_at_once(compiled):
     *args, labels = arguments((1024,), classes=2048)
@@ -85,6 +86,7 @@ def test_a_models_loss_is_that_of_its_own_logits(skip, tied, remat):
     assert_same(ours(params), own, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_models_own_loss_still_compiles_as_one_graph():
     model = transform(tiny_llama(num_hidden_layers=1), "none")
     params, state = model.init()

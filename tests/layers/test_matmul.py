@@ -39,6 +39,7 @@ def test_product_and_gradients_for_any_blocks(block_a, block_b, leading):
     assert error(grad_weight, g.flatten(0, -2).T @ x.flatten(0, -2)) < 0.08
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrap", [lambda f: f, torch.compile(fullgraph=True)], ids=["eager", "compiled"]
 )

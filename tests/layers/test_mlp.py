@@ -79,6 +79,7 @@ def test_each_gradient_alone_is_the_one_among_all(recipe, position):
     assert_same(result_and_grads(of_one, [args[position]])[1], among_all)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "backend", "lengths"),
     [("rowwise", "inductor", [35]), ("mxfp8", "aot_eager", [35, 70])],

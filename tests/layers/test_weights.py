@@ -65,6 +65,7 @@ def test_the_source_of_a_quantized_weight_gets_its_gradient():
     assert_same(through(weight), direct(weight))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:fp8fn. sm")
 @pytest.mark.parametrize("sm", [89, 90, 100])
 @pytest.mark.parametrize("recipe", ALL_RECIPES)
@@ -76,6 +77,7 @@ def test_every_gpu_route_traces_with_any_stored_weight(recipe, sm):
             assert (y.shape, grad.shape, grad.dtype) == ((300, 140), x.shape, x.dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "recipe", "remat"),
     [(llama, "rowwise", "model.layers"), (llama, "delayed", ()), (gpt2, "mxfp8", ())],
@@ -143,6 +145,7 @@ def test_microbatches_cast_no_weight_and_give_the_same_bits(make, recipe, remat)
     assert all(TOKENS.numel() in x.shape for x in cast)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", [False, True])
 def test_casts_of_older_weights_are_refused(compiled):
     model = transform(nn.Linear(8, 8), "delayed")

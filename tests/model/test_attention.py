@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fp8fn
 from fp8fn._model import attention
+from tests.model.families import tiny
 from tests.support import Watch, assert_same
 
 LENGTH = 11
@@ -22,18 +23,6 @@ PACKED = {"position_ids": POSITIONS, "use_cache": False}
 CALLS = [{}, PADDED, PACKED, {"position_ids": POSITIONS}, PADDED | PACKED]
 WINDOW = {"sliding_window": 3, "use_sliding_window": True}
 MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
-SIZES = {
-    **{"vocab_size": 50, "hidden_size": 32, "intermediate_size": 16, "moe_intermediate_size": 8},
-    **{"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8},
-    **{"pad_token_id": 0, "initializer_range": 0.2, "shared_expert_intermediate_size": 8},
-}
-
-
-def tiny(family="Llama", **options):
-    kind = getattr(transformers, f"{family}Config")
-    experts = ("num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok")
-    sizes = SIZES | {name: 2 for name in experts if hasattr(kind(), name)}
-    return transformers.AutoModelForCausalLM.from_config(kind(**sizes | options)).eval()
 
 
 def assert_like_the_module(module, calls, *, routed, tolerance=2e-5, **options):
@@ -49,6 +38,7 @@ def assert_like_the_module(module, calls, *, routed, tolerance=2e-5, **options):
             assert attend.call_count == 2 * routed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", attention.FAMILIES)
 def test_each_family_gives_its_own_logits(family):
     with torch.no_grad():
@@ -61,6 +51,7 @@ def test_a_window_is_that_of_the_mask_where_the_layer_names_another():
     assert_like_the_module(module, CALLS, routed=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("inputs", "compiled"), [({}, False), (PADDED, False), (PACKED, False), (PACKED, True)]
 )
@@ -138,6 +129,7 @@ def test_calls_that_ids_cannot_describe_are_left_alone():
 LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "v_head_dim": 4}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "options"),
     [

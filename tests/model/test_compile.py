@@ -31,6 +31,7 @@ def inputs(tokens, k=40, n=10, dtype=torch.float32, device=None):
     return [(torch.randn(s) * torch.randn(s).mul(3).exp()).to(device, dtype) for s in shapes]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ALL_RECIPES)
 def test_new_lengths_match_eager_without_a_graph_for_each(recipe, device):
     step, counter = make_step(recipe), CompileCounterWithBackend("inductor")
@@ -46,6 +47,7 @@ def test_new_lengths_match_eager_without_a_graph_for_each(recipe, device):
     assert counter.frame_count == (2 if recipe in ("blockwise", "mxfp8") else 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["delayed", "rowwise", "mxfp8"])
 def test_no_tokens(recipe):
     step, (x, weight, g) = make_step(recipe), inputs(0)
@@ -57,6 +59,7 @@ def test_no_tokens(recipe):
         assert_same(new_state, state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["tensorwise", "delayed", "rowwise"])
 def test_overflow_and_zeros_in_bf16_match_eager(recipe):
     step, (x, weight, g) = make_step(recipe), inputs(24, dtype=torch.bfloat16)
@@ -86,6 +89,7 @@ def test_backward_outside_the_graph_matches_eager_and_keeps_fp8(recipe):
     assert sum(t.nbytes for t in saved) < 1.3 * x.numel()
 
 
+@pytest.mark.slow
 def test_activations_stay_in_fp8_inside_one_graph():
     def peak(recipe):
         def loss(weights, x):
@@ -101,12 +105,14 @@ def test_activations_stay_in_fp8_inside_one_graph():
     assert peak("tensorwise") < 0.6 * peak("none")
 
 
+@pytest.mark.slow
 def test_vmap_of_grad():
     xs, weight = torch.randn(2, 5, 16), torch.randn(8, 16)
     f = vmap(grad(lambda weight, x: linear(x, weight)[:, :3].sum()), (None, 0))
     assert_same(torch.compile(f, fullgraph=True)(weight, xs), f(weight, xs), 1e-6)
 
 
+@pytest.mark.slow
 def test_parameters_that_require_grad_compile_but_give_no_second_derivative():
     x, weight = torch.randn(4, 16, requires_grad=True), torch.randn(8, 16, requires_grad=True)
     f = grad(lambda weight: linear(x, weight, recipe="mxfp8").sum())
@@ -116,6 +122,7 @@ def test_parameters_that_require_grad_compile_but_give_no_second_derivative():
         result.sum().backward()
 
 
+@pytest.mark.slow
 def test_recipes_can_be_made_and_changed_under_compile():
     x, weight, _ = inputs(8)
 
@@ -128,6 +135,7 @@ def test_recipes_can_be_made_and_changed_under_compile():
         assert_same(compiled(recipe, run), f(recipe, run), 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "remat", "tolerance"),
     # Across layers, FP8 turns the last bit of a fused sum into a whole rounding step.
@@ -182,6 +190,7 @@ class Breaks(torch.nn.Module):
         return self.second(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remat", [[], ["0"]])
 @pytest.mark.parametrize("inside", [True, False], ids=["grad inside", "backward outside"])
 def test_graph_break_in_the_model_gives_the_same_numbers(remat, inside):

@@ -28,6 +28,7 @@ def gradients(model, tokens=TOKENS, **options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "remat"), [("delayed", ()), ("none", "model.layers")])
 def test_all_blocks_share_one_graph(recipe, remat, graphs):
     module = tiny_llama(num_hidden_layers=10)
@@ -39,6 +40,7 @@ def test_all_blocks_share_one_graph(recipe, remat, graphs):
     assert_same(results, gradients(transform(module, recipe)), 1e-5)
 
 
+@pytest.mark.slow
 def test_inductor_gives_the_plain_modules_gradients_on_packed_documents():
     module, positions = tiny_llama(), torch.tensor([[*range(5), *range(7)]] * 2)
     model = transform(module, "none", compile="model.layers")
@@ -78,6 +80,7 @@ def test_torch_func_runs_the_blocks_uncompiled_and_says_so(graphs):
     assert_same(grads, gradients(transform(module))[1][0], 1e-5)
 
 
+@pytest.mark.slow
 def test_a_whole_step_is_still_one_graph(graphs):
     model = transform(tiny_llama(num_hidden_layers=1), "blockwise", compile="model.layers")
     step = value_and_grad(lambda p, s: model.loss(p, s, TOKENS, labels=TOKENS), (0, 1))

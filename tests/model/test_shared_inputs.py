@@ -56,6 +56,7 @@ def inputs(module, tokens=37):
     return torch.randn(tokens, layers[0].in_features), cotangents
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "sm", "sizes", "gemms"),
     [
@@ -88,6 +89,7 @@ def test_each_layer_gets_what_it_would_alone(recipe, sm, sizes, gemms, on):
     assert_same(observed, on_a_cpu[1][1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "sm"), [("rowwise", 90), ("blockwise", 90), ("mxfp8", 100), ("mxfp8", 89)]
 )
@@ -99,6 +101,7 @@ def test_weights_that_were_cast_before_give_the_same_bits(recipe, sm, on):
     assert len(gemm.calls) == 2 * gemms
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["delayed", "blockwise"])
 @pytest.mark.parametrize("case", ["unused", "frozen", "stored"])
 def test_layers_that_differ_in_what_they_need(recipe, case, on):
@@ -138,6 +141,7 @@ class Crossing(Three):
         return q, self.k(x), self.v(x) if x.numel() else None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Changing, Crossing])
 def test_a_layer_that_gets_another_input_multiplies_that(kind, on):
     model, x = fp8fn.transform(kind()), torch.randn(5, 144)
@@ -164,6 +168,7 @@ class Nested(Three):
         return self.q(x), *self.adapter(x), self.k(x), self.v(x)
 
 
+@pytest.mark.slow
 def test_a_layer_of_the_same_name_in_another_module_gets_its_own_result(on):
     model, x = fp8fn.transform(Nested()), torch.randn(5, 144)
     expected = model.apply(*model.init(), x)
@@ -171,6 +176,7 @@ def test_a_layer_of_the_same_name_in_another_module_gets_its_own_result(on):
     assert_same(model.apply(*model.init(), x), expected, 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "gemms"), [("rowwise", 15), ("blockwise", 12)])
 def test_a_block_keeps_its_results_with_fewer_gemms(recipe, gemms, on):
     module = tiny_llama(hidden_size=128, intermediate_size=256, num_hidden_layers=1, head_dim=128)

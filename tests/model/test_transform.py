@@ -151,6 +151,7 @@ def test_buffers_are_updated_only_through_apply_with_buffers(remat, compiled):
     assert_same(grads["0.0.weight"], module[0][0].weight.grad, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["delayed", "rowwise"])
 def test_dropout_under_remat_gives_bitwise_the_same_step(recipe):
     module = tiny_llama(attention_dropout=0.5, use_cache=False)
@@ -164,6 +165,7 @@ def test_dropout_under_remat_gives_bitwise_the_same_step(recipe):
     assert step()[0] != step(training=False)[0]
 
 
+@pytest.mark.slow
 def test_module_on_the_meta_device_traces_and_takes_real_parameters():
     real = transform(tiny_llama(), "delayed")
     with torch.device("meta"):
@@ -217,6 +219,7 @@ def test_shared_input_is_cast_once_with_the_same_results(recipe):
     assert_same(shared, grad(apart, (0, 1, 2))(*model.init(), x), 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remat", [[], ["0"]])
 def test_shared_input_is_cast_once_when_compiled(remat):
     model, x = transform(nn.Sequential(Projections()), "mxfp8", remat=remat), torch.randn(5, 8)
@@ -228,6 +231,7 @@ def test_shared_input_is_cast_once_when_compiled(remat):
     assert casts.count([5, 8]) == 1 + len(remat)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["eager", "vmap", "inference", "compiled"])
 def test_input_changed_in_place_is_cast_again(way):
     def scale_a_view(x):

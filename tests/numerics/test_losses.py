@@ -71,6 +71,7 @@ def test_other_files_are_refused(tmp_path, text, message):
         numerics.plot_losses(write(tmp_path / "metrics.jsonl", tail=text))
 
 
+@pytest.mark.slow
 def test_matplotlib_is_needed_only_to_plot_and_is_left_as_it_was(tmp_path):
     code = """
 import sys

@@ -9,37 +9,9 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fp8fn import costs, optim
-from fp8fn.kernels import adamw, eager
+from fp8fn.kernels import eager
+from tests.optim.support import DTYPES, awkward, reference_update
 from tests.support import assert_same, peak_bytes
-
-DTYPES = [(torch.float32, 1e-6), (torch.bfloat16, 2e-3), (torch.float16, 3e-4)]
-
-
-def on(device, tree):
-    return optree.tree_map(lambda x: x.to(device), tree)
-
-
-def awkward(dtype, device="cpu"):
-    """Parameters and gradients that are ragged, transposed, expanded, strided, scalar and empty."""
-
-    def new(*shape):
-        return torch.randn(shape).to(device, dtype)
-
-    pairs = [
-        (new(50, 47), new(50, 47)),
-        (new(5, 3), new(3, 5).mT),
-        (new(3, 5).mT, new(3, 5).mT),
-        (new(4, 1, 3, 2).transpose(0, 2), new(1, 4, 1).expand(3, 1, 4, 2)),
-        (new(9)[1::2], new().expand(4)),
-        (new(), new()),
-        (new(0, 3), new(0, 3)),
-    ]
-    return [param for param, _ in pairs], [grad for _, grad in pairs]
-
-
-def reference_update(optimizer, *args, **options):
-    with mock.patch.object(adamw, "update", adamw.reference):
-        return optimizer.update(*args, **options)
 
 
 @pytest.fixture
@@ -85,6 +57,7 @@ def step(params, grads, opt_state, lr=0.1, **options):
     return optim.adamw(lr).update(params, grads, opt_state, **options)
 
 
+@pytest.mark.slow
 def test_step_is_the_same_compiled_traced_and_batched():
     params, grads = ({"w": torch.randn(2, 40), "b": torch.randn(2)} for _ in range(2))
     args = params, grads, optim.adamw().init(params)

@@ -73,6 +73,7 @@ def test_values_and_gradients_on_even_uneven_and_empty_pieces(mesh, size):
     check(mesh, size, lambda f: f)
 
 
+@pytest.mark.slow
 @every_rank({"dp": 3})
 def test_compiles_as_one_graph_with_an_empty_piece(mesh):
     check(mesh, 4, lambda f: torch.compile(f, fullgraph=True))
@@ -104,6 +105,7 @@ def test_moves_any_dtype(mesh):
         assert_same(swapped, piece(whole, 2, 1 - mesh.get_rank()))
 
 
+@pytest.mark.slow
 @every_rank({"dp": 2})
 def test_pieces_that_do_not_fit_are_named(mesh):
     rank = mesh.get_rank()

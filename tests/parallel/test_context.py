@@ -58,6 +58,7 @@ def test_whole_packed_and_padded_sequences(mesh, family, options):
     )
 
 
+@pytest.mark.slow
 @every_rank({"cp": 2, "tp": 2})
 def test_compiles_as_one_graph(mesh):
     assert_like_one_process(

@@ -70,6 +70,7 @@ def test_next_block_is_on_its_way_before_this_one_multiplies(mesh, remat):
     assert order.startswith("G" + "GG" + "m" * 7 + "G" + "m" * 8)  # the embedding comes first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["eager", "compiled", "compiled remat", "backward of compiled"])
 def test_gathered_weights_are_not_kept(way):
     join_fake_job(2)
@@ -100,6 +101,7 @@ def test_gathered_weights_are_not_kept(way):
     assert peak_bytes(lambda: run(params, x)) < depth * block / 2 + 2 * block  # the gradients, too
 
 
+@pytest.mark.slow
 def test_llama_70b_step_traces_on_a_fake_mesh_of_512_ranks():
     script = Path(__file__).parents[2] / "benchmarks/large_mesh.py"
     done = subprocess.run(

@@ -37,6 +37,8 @@ def numbered(shape):
     return torch.arange(torch.Size(shape).numel()).view(shape)
 
 
+@pytest.mark.slow
+@pytest.mark.ranks
 def test_the_picture_agrees_with_shard():
     def pieces():
         mesh = make_mesh(dp=2, tp=2)

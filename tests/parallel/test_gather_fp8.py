@@ -39,6 +39,7 @@ def test_extreme_values_on_either_rank(mesh, value):
         assert_like_whole(mesh, x, 0, block=block, power_of_two=power_of_two)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", [False, True])
 @every_rank({"dp": 3})
 def test_delayed_state_and_gradients_match_one_process(mesh, compiled):
@@ -66,6 +67,7 @@ def test_delayed_state_and_gradients_match_one_process(mesh, compiled):
         assert_same(state, fp8fn.update_state(before, expected_observed))
 
 
+@pytest.mark.slow
 @every_rank({"dp": 2})
 def test_compiled_where_a_piece_cuts_a_block(mesh):
     gather = torch.compile(all_gather_fp8, fullgraph=True)

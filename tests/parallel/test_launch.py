@@ -17,6 +17,8 @@ def is_running(pid):
     return stat.exists() and stat.read_text().rpartition(")")[2].split()[0] != "Z"
 
 
+@pytest.mark.slow
+@pytest.mark.ranks
 def test_script_without_a_main_guard_gets_results_and_takes_its_ranks_with_it(tmp_path):
     (tmp_path / "script.py").write_text("""
 import os, signal, time, torch
@@ -42,6 +44,8 @@ launch(orphan, 1)
     assert (done.returncode, len(done.stdout.split())) == (-signal.SIGKILL, 3)
 
 
+@pytest.mark.slow
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("fail", "message"),
     [

@@ -58,6 +58,7 @@ def test_raw_gradients_and_their_norm_match_one_process(mesh, family, options):
 
 
 # Inductor takes a minute for a language model on each rank, so it is left to smaller tests.
+@pytest.mark.slow
 @every_rank({"dp": 2}, {"dp": 3}, {"dp": 2, "tp": 2})
 def test_compiled_gradients_match_one_process(mesh):
     module, data = language_model("mistral", layers=1, sliding_window=3), batch(size=5)
@@ -68,6 +69,7 @@ def test_compiled_gradients_match_one_process(mesh):
     assert_same(results, own_loss_and_grads(module, *data), 2e-5)
 
 
+@pytest.mark.slow
 @every_rank({"dp": 2, "tp": 2})
 def test_whole_step_is_one_graph_from_the_first_step(mesh):
     module = nn.Sequential(nn.Embedding(50, 8), nn.LayerNorm(8), nn.Linear(8, 8), nn.Linear(8, 8))
@@ -98,6 +100,7 @@ def test_whole_step_is_one_graph_from_the_first_step(mesh):
     assert counter.frame_count == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ALL_RECIPES)
 @every_rank({"tp": 2})
 def test_sequence_parallel_block_is_recomputed_and_compiled_under_every_recipe(mesh, recipe):
@@ -114,6 +117,7 @@ def test_sequence_parallel_block_is_recomputed_and_compiled_under_every_recipe(m
     assert_same((results[0], flat(results[1])), (loss, flat(grads)), 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "remat"), [("rowwise", ()), ("delayed", BLOCKS)])
 @every_rank({"dp": 2}, {"tp": 2}, {"cp": 2})
 def test_blocks_that_are_compiled_share_one_graph(mesh, recipe, remat):
@@ -169,6 +173,7 @@ class Breaks(nn.Module):
         return x + self.down(hidden)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inside", [True, False], ids=["grad inside", "backward outside"])
 @every_rank({"dp": 2}, {"tp": 2})
 def test_graph_break_in_the_model_gives_the_same_numbers(mesh, inside):

@@ -203,6 +203,7 @@ def test_remat_vmap_and_plain_autograd(mesh):
     assert_same((out, *torch.autograd.grad(out, qkv, cotangent)), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
 @every_rank({"dp": 2, "cp": 2})
 def test_on_one_axis_of_a_mesh_in_shard_map(mesh, backend):
@@ -227,6 +228,7 @@ def test_on_one_axis_of_a_mesh_in_shard_map(mesh, backend):
     assert_same(run(weight, x, documents), (loss, (dweight, dx)), 1e-12)
 
 
+@pytest.mark.slow
 @every_rank({"cp": 2})
 def test_new_lengths_compile_no_new_graph(mesh):
     axis = axis_of("test", mesh)

@@ -100,6 +100,7 @@ def test_takes_at_most_53_percent_of_the_bytes_of_bf16(mesh, delayed):
     assert sum(size for _, size in narrow.of("all")) <= 0.53 * wide.of("all")[0][1]
 
 
+@pytest.mark.slow
 @every_rank({"cp": 2})
 def test_inductor_makes_one_graph_with_a_hop_behind_each_transfer(mesh):
     qkv = operands(11, dtype=torch.float32)[:3]
@@ -127,6 +128,7 @@ def test_inductor_makes_one_graph_with_a_hop_behind_each_transfer(mesh):
         assert "= torch.ops.fp8fn.attend" in meanwhile
 
 
+@pytest.mark.slow
 @every_rank({"cp": 3})
 def test_autograd_outside_a_compiled_call_sends_nothing_early(mesh):
     tensors = operands(11, dtype=torch.float32)

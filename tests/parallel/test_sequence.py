@@ -8,6 +8,8 @@ from tests.ranks import every_rank, mesh_of, on_ranks
 from tests.support import assert_same
 
 
+@pytest.mark.slow
+@pytest.mark.ranks
 def test_each_rank_gets_an_early_and_a_late_chunk():
     def positions(length):
         return shard_sequence(torch.arange(length), mesh_of(cp=2), dim=0, fill=-1).tolist()
@@ -29,6 +31,7 @@ def test_every_token_comes_back_in_order(mesh, dtype):
             assert_same(unshard_sequence(share, mesh, length, dim=dim), whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", [False, True])
 @every_rank({"cp": 2})
 def test_labels_that_are_shifted_first_keep_every_target(mesh, compiled):
@@ -40,6 +43,7 @@ def test_labels_that_are_shifted_first_keep_every_target(mesh, compiled):
     assert_same(run(torch.arange(8)[None]), (torch.tensor(7), torch.arange(1, 8)[None]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inside", [False, True])
 @pytest.mark.parametrize("compiled", [False, True])
 @every_rank({"cp": 1}, {"cp": 3})

@@ -56,6 +56,7 @@ def test_gradient_is_the_single_process_one_with_a_regulariser(mesh, way):
     assert_same(unshard(grads, specs, mesh), grad(whole)(params, x), 1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "spec", [P(), P(None, "tp"), P(("dp", "tp")), P(("tp", "dp")), P("tp", "dp")]
 )
@@ -116,6 +117,7 @@ def test_replicated_gradients_share_a_collective_even_if_one_rank_used_none(mesh
     assert traffic.of("all_reduce") == [(torch.float32, 9 * 12)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda f: f, compiled], ids=["eager", "compiled"])
 @every_rank({"dp": 2, "tp": 2})
 def test_checking_mode_raises_on_every_rank(mesh, wrap):
@@ -132,6 +134,7 @@ def test_checking_mode_raises_on_every_rank(mesh, wrap):
         run(lambda d: par.psum(sum(d.values()), mesh), {"b" if odd else "a": torch.ones(2)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", [*WAYS, "graph break"])
 @every_rank({"dp": 2})
 def test_differentiated_closure_is_refused(mesh, way):
