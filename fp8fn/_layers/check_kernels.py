@@ -88,7 +88,7 @@ def _rounds(
     rounds = [(_RAGGED, torch.bfloat16, 0), (_ALIGNED, torch.float32, 0)]
     if not target.triton:
         return [(shape, dtype, contextlib.nullcontext()) for shape, dtype, _ in rounds]
-    from fp8fn.kernels.triton.launch import using_candidate  # only a GPU needs Triton
+    from fp8fn.kernels.triton.launch import using_candidate  # only a GPU specs Triton
 
     rounds += [(_WHOLE, torch.bfloat16, candidate) for candidate in (0, 1)]
     return [(shape, dtype, using_candidate(candidate)) for shape, dtype, candidate in rounds]
@@ -131,8 +131,8 @@ def _products(plan: Plan, x: Tensor, weight: Tensor, grad: Tensor, device: torch
         if product.a is None:
             continue
         a, b = (
-            prepare(matrix.to(device), need, None)[0] or Operand(matrix)
-            for matrix, need in zip(pair, (product.a, product.b), strict=True)
+            prepare(matrix.to(device), spec, None)[0] or Operand(matrix)
+            for matrix, spec in zip(pair, (product.a, product.b), strict=True)
         )
         result = product(a, b, x.dtype, fast_accum=name == "forward")
         expected = _values(a, product.a).double() @ _values(b, product.b).double().mT
@@ -167,14 +167,14 @@ def _casts(
                 dtype = plan.recipe.grad_dtype if matrix is grad else plan.recipe.input_dtype
                 expected = scales.observe(amax.cpu(), dtype)
                 yield "observation", _OBSERVE, relative_error(ops.observe(amax, dtype), expected)
-    if (need := plan.grad_input.b) and bins is None:
+    if (spec := plan.grad_input.b) and bins is None:
         stored = quantize(weight.float(), block=(1, -1))
         there = Operand(stored.data.to(device), stored.scale.to(device))
-        casts = Casts(None, recast(there, (1, -1), need, transposed=True))
+        casts = Casts(None, recast(there, (1, -1), spec, transposed=True))
         yield (
             "FP8 weight cast again",
             _CAST,
-            _cast_error(casts, dequantize(stored), None, need, None),
+            _cast_error(casts, dequantize(stored), None, spec, None),
         )
 
 
@@ -206,8 +206,8 @@ def _norm(
     tensors = (x, gain, x.float().square().mean(-1, keepdim=True).rsqrt())
     x_there, gain_there, rstd_there = (tensor.to(device) for tensor in tensors)
     there, values = Normed(x_there, gain_there, rstd_there, True), Normed(*tensors, True).values()
-    for name, *needs in [("", plan.forward.a, None), (", transposed", None, plan.grad_weight.b)]:
-        straight, transposed = needs
+    for name, *specs in [("", plan.forward.a, None), (", transposed", None, plan.grad_weight.b)]:
+        straight, transposed = specs
         if straight or transposed:
             casts = fused.prepare_rms_norm(there, straight, transposed, _to(bins, device))
             yield f"RMSNorm{name}", _NORM, _cast_error(casts, values, straight, transposed, bins)
@@ -216,12 +216,12 @@ def _norm(
 def _swiglu(
     plan: Plan, gate: Tensor, up: Tensor, grad: Tensor, bins: Tensor | None, device: torch.device
 ) -> _Errors:
-    need, later, keep = plan.forward.a, plan.grad_weight.b, fused.kept_for_backward(plan.target)
-    if need is None:
+    spec, later, keep = plan.forward.a, plan.grad_weight.b, fused.kept_for_backward(plan.target)
+    if spec is None:
         return
     state, grad_there = _to(bins, device), grad.to(device)
-    hidden, amax, gated = fused.prepare_swiglu(gate.to(device), up.to(device), need, state, keep)
-    error = _cast_error(Casts(hidden, None, amax), fused.swiglu(gate, up), need, None, bins)
+    hidden, amax, gated = fused.prepare_swiglu(gate.to(device), up.to(device), spec, state, keep)
+    error = _cast_error(Casts(hidden, None, amax), fused.swiglu(gate, up), spec, None, bins)
     yield "SwiGLU", _SWIGLU, error
     for kept, matrix in ((gated.gate, gate), (gated.up, up)):
         yield (
@@ -229,8 +229,8 @@ def _swiglu(
             _CAST,
             _cast_error(Casts(kept), matrix, keep, None, None),
         )
-    needs = plan.grad_input.a, plan.grad_weight.a
-    if later is None or None in needs:
+    specs = plan.grad_input.a, plan.grad_weight.a
+    if later is None or None in specs:
         return
     gate, up = _values(gated.gate, keep), _values(gated.up, keep)
     again = Casts(None, fused.prepare_swiglu_t(gated, later, state, grad_there))
@@ -239,9 +239,9 @@ def _swiglu(
         _SWIGLU,
         _cast_error(again, fused.swiglu(gate, up), None, later, bins),
     )
-    both = fused.prepare_swiglu_grads(grad_there, gated, *needs, (state, state))
+    both = fused.prepare_swiglu_grads(grad_there, gated, *specs, (state, state))
     for casts, values in zip(both, fused.swiglu_grads(grad, gate, up), strict=True):
-        yield "SwiGLU's gradients", _SWIGLU, _cast_error(casts, values, *needs, bins)
+        yield "SwiGLU's gradients", _SWIGLU, _cast_error(casts, values, *specs, bins)
 
 
 def _cast_error(
@@ -252,17 +252,17 @@ def _cast_error(
     bins: Tensor | None,
 ) -> float:
     errors = [] if casts[2] is None else [relative_error(casts[2], x.abs().amax().view(1, 1))]
-    for operand, matrix, need in zip(casts[:2], (x, x.mT), (straight, transposed), strict=True):
-        if need is not None:
+    for operand, matrix, spec in zip(casts[:2], (x, x.mT), (straight, transposed), strict=True):
+        if spec is not None:
             assert operand is not None
-            twin = Operand(*reference.cast(matrix, need.cast, bins)[:2])
-            errors.append(relative_error(_values(operand, need), _values(twin, need)))
+            twin = Operand(*reference.cast(matrix, spec.cast, bins)[:2])
+            errors.append(relative_error(_values(operand, spec), _values(twin, spec)))
     return max(errors)
 
 
-def _values(operand: Operand, need: OperandSpec) -> Tensor:
+def _values(operand: Operand, spec: OperandSpec) -> Tensor:
     """data * scale on the CPU, by none of the kernels that are being checked."""
-    data, block = operand.data.cpu().float(), need.cast.block
+    data, block = operand.data.cpu().float(), spec.cast.block
     if operand.scale is None:
         return data
     grid = layouts.to_grid(operand.scale.cpu(), data.shape, block)

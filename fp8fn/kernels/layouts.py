@@ -17,6 +17,7 @@ The others are flat, and exactly what one of the vendor's GEMMs reads, padding i
 from collections.abc import Sequence
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from fp8fn.kernels import blocks
@@ -140,4 +141,5 @@ def _flat_grid(shape: Sequence[int], layout: int) -> tuple[int, int]:
 def _unswizzled(scale: Tensor, shape: Sequence[int]) -> Tensor:
     """A view of SWIZZLED bytes in the order of a grid, whose rows are the first three dims."""
     rows, depth = ((n + 127) // 128 for n in shape)
-    return scale.view(rows, depth, 32, 4, 4).permute(0, 3, 2, 1, 4)
+    pattern = "(down across lane group k) -> down group lane across k"
+    return rearrange(scale, pattern, down=rows, across=depth, lane=32, group=4, k=4)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor
 
 from fp8fn._internals import fused_attention, prefers_cudnn, windowed_attention
@@ -120,16 +121,16 @@ def backward(
     out, grad = _operand(kernel, out), _operand(kernel, grad)
     bias, causal, scale = _bias(kernel, scores, q), scores.causal, scores.scale
     lse = lse.squeeze(-1)
-    if bias is not None:  # Weights are exp(logit - lse). Where all are hidden, any finite lse does.
+    if bias is not None:  # where every logit is hidden, any finite lse gives probabilities of zero
         lse = lse.masked_fill(lse == -math.inf, 0)
     if missing := -queries % kernel.lse_multiple:
         lse = F.pad(lse, (0, missing), value=math.inf)
     lse = lse.contiguous()
     grads: tuple[Tensor, ...]
     if kernel.name == "plain":
-        weights = (_logits(q, k, bias, scale) - lse.unsqueeze(-1)).exp()
-        dlogits = weights * (grad @ v.mT - (grad * out).sum(-1, keepdim=True)) * scale
-        grads = dlogits @ k, dlogits.mT @ q, weights.mT @ grad
+        probabilities = (_logits(q, k, bias, scale) - lse.unsqueeze(-1)).exp()
+        grad_logits = probabilities * (grad @ v.mT - (grad * out).sum(-1, keepdim=True)) * scale
+        grads = grad_logits @ k, grad_logits.mT @ q, probabilities.mT @ grad
     elif kernel.name == "cpu":
         grads = fused_attention("cpu", backward=True)(
             grad, q, k, v, out, lse, 0.0, causal, attn_mask=bias, scale=scale
@@ -163,7 +164,8 @@ def backward(
         )
     dq, dk, dv = (x[..., :head_dim] for x in grads[:3])
     if dk.shape[1] != kv_heads:
-        dk, dv = (x.unflatten(1, (kv_heads, -1)).sum(2, dtype=wide(x.dtype)) for x in (dk, dv))
+        grouped = (rearrange(x, "b (h group) s d -> b h group s d", h=kv_heads) for x in (dk, dv))
+        dk, dv = (x.sum(2, dtype=wide(x.dtype)) for x in grouped)
     return dq, dk, dv
 
 

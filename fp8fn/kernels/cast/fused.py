@@ -123,43 +123,43 @@ def swiglu_grads(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor
 def prepare_swiglu(
     gate: Tensor,
     up: Tensor,
-    need: OperandSpec | None,
+    spec: OperandSpec | None,
     bins: Tensor | None,
     keep: OperandSpec | None,
     whole_amax: WholeAmax = None,
 ) -> tuple[Operand, Tensor | None, Gated]:
     """Forward: the product as an operand, its amax as for `prepare`, and what backward needs."""
-    if need and by_triton(gate, need, keep) and gate.dtype == up.dtype:
+    if spec and by_triton(gate, spec, keep) and gate.dtype == up.dtype:
         (operand, _, amax), *pair = prepare_by_triton(
-            (gate, up), need, None, [bins], source="swiglu", keep=keep, whole_amax=whole_amax
+            (gate, up), spec, None, [bins], source="swiglu", keep=keep, whole_amax=whole_amax
         )
         assert operand is not None
         kept = [casts[0] for casts in pair if casts[0]] or [Operand(gate), Operand(up)]
         return operand, amax, Gated(kept[0], kept[1], keep)
     hidden = swiglu(gate, up)
-    operand, _, amax = prepare_part(hidden, need, None, bins, whole_amax)
+    operand, _, amax = prepare_part(hidden, spec, None, bins, whole_amax)
     kept = [prepare(x, keep, None)[0] or Operand(x) for x in (gate, up)]
     return operand or Operand(hidden), amax, Gated(kept[0], kept[1], keep)
 
 
 def prepare_swiglu_t(
     gated: Gated,
-    need: OperandSpec,
+    spec: OperandSpec,
     bins: Tensor | None,
     earlier: Tensor,
     whole_amax: WholeAmax = None,
 ) -> Operand:
     """Backward: the transpose of the product, which is made anew from what was kept."""
-    if inputs := gated.inputs_for(need):
+    if inputs := gated.inputs_for(spec):
         ((_, operand, _),) = prepare_by_triton(
-            *(inputs, None, need, [bins]),
+            *(inputs, None, spec, [bins]),
             source="swiglu_in_fp32",
             whole_amax=whole_amax,
             earlier=earlier,
         )
     else:
         hidden = swiglu(*gated.after(earlier).values(earlier))
-        _, operand, _ = prepare_part(hidden, None, need, bins, whole_amax)
+        _, operand, _ = prepare_part(hidden, None, spec, bins, whole_amax)
     assert operand is not None
     return operand
 

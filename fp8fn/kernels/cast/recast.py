@@ -10,18 +10,18 @@ from fp8fn.kernels.targets import STANDARD
 
 
 def recast(
-    operand: Operand, block: Block, need: OperandSpec | None, *, transposed: bool
+    operand: Operand, block: Block, spec: OperandSpec | None, *, transposed: bool
 ) -> Operand:
-    """What `prepare` makes of the values of `operand`, or of their transpose, for `need`."""
+    """What `prepare` makes of the values of `operand`, or of their transpose, for `spec`."""
     data, scale = operand
     assert scale is not None
-    straight, mirrored = (None, need) if transposed else (need, None)
-    if data.dtype in STANDARD and by_triton(data, need):
+    straight, mirrored = (None, spec) if transposed else (spec, None)
+    if data.dtype in STANDARD and by_triton(data, spec):
         grid, source = layouts.to_grid(scale, data.shape, block), "decoded {} {}".format(*block)
         (casts,) = prepare_by_triton((data, grid), straight, mirrored, [None], source=source)
     else:
         values = ops.decode(data, scale, list(block), torch.float32)
-        if need is None:
+        if spec is None:
             return Operand(values.mT if transposed else values)
         casts = prepare(values, straight, mirrored)
     result = casts[1] if transposed else casts[0]
@@ -29,11 +29,11 @@ def recast(
     return result
 
 
-def transpose(operand: Operand, made_for: OperandSpec, need: OperandSpec) -> Operand:
-    """The transpose of an FP8 operand. If its blocks do not serve `need`, it is cast again."""
+def transpose(operand: Operand, made_for: OperandSpec, spec: OperandSpec) -> Operand:
+    """The transpose of an FP8 operand. If its blocks do not serve `spec`, it is cast again."""
     (data, scale), block = operand, made_for.cast.block
     assert scale is not None
-    if need.cast.block != block[::-1]:
-        return recast(operand, block, need, transposed=True)
+    if spec.cast.block != block[::-1]:
+        return recast(operand, block, spec, transposed=True)
     grid = scale if scale.ndim == 2 else layouts.to_grid(scale, data.shape, block)
     return Operand(data.mT, grid.mT)

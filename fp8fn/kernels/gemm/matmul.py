@@ -99,10 +99,10 @@ def _warn_once(reason: str, dtype: str) -> None:
     )
 
 
-def _decode_if_fusible(operand: Operand, need: OperandSpec, other: Tensor) -> Operand:
+def _decode_if_fusible(operand: Operand, spec: OperandSpec, other: Tensor) -> Operand:
     data, scale = operand
-    if scale is not None and fusible.supports(data, data.dtype, need.cast.block):
+    if scale is not None and fusible.supports(data, data.dtype, spec.cast.block):
         return Operand(
-            fusible.decode(data, layouts.to_grid(scale, data.shape, need.cast.block), other)
+            fusible.decode(data, layouts.to_grid(scale, data.shape, spec.cast.block), other)
         )
     return operand

@@ -1,7 +1,7 @@
 """AdamW in one launch for the step's coefficients, and one for each parameter."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,15 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8fn.kernels.adamw import Leaf, Settings, Updated
-from fp8fn.kernels.triton import elements, launch
+from fp8fn.kernels.triton import elements, launch, program
 from fp8fn.kernels.triton.elements import Value, indices, locate, read
 from fp8fn.kernels.triton.launch import Candidate, Launch
 
 # The places of the coefficients.
 _STEP_SIZE, _CORRECTION, _SHRINK, _FACTOR, _SKIP = map(tl.constexpr, range(5))
-
-# Compiled kernels by all that they are specialised on. Triton's own look-up takes most of a launch.
-_compiled: dict[Hashable, Callable[..., Any] | None] = {}
 
 
 @triton.jit
@@ -89,20 +86,18 @@ def begin(settings: Settings) -> tuple[Callable[[Leaf, Updated], None], Tensor]:
     )
     if donate:
         torch.autograd.graph.increment_version(new_step)
-    numbers = [float(x) for x in (beta1, 1 - beta1, beta2, 1 - beta2, eps)]
+    numbers = tuple(float(x) for x in (beta1, 1 - beta1, beta2, 1 - beta2, eps))
 
     def write(leaf: Leaf, out: Updated) -> None:
-        inputs = [*leaf[:4]]
-        operands, shape = elements.operands([*inputs, *out])
-        size, decays = leaf.param.numel(), tl.constexpr(leaf.decays)
-        layouts = [(x.dtype, x.data_ptr() % 16, *strides) for x, *strides in operands]
-        key = (step.device, size, shape, leaf.decays, *layouts)
-        if start := _compiled.get(key):
-            addresses = [(x.data_ptr(), *strides) for x, *strides in operands]
-            with torch.cuda.device_of(step):
-                start(*addresses, shape, size, coefficients.data_ptr(), *numbers, decays)
-            return
-        args = (*operands, shape, size, coefficients, *numbers, decays)
-        _compiled[key] = elements.run("adamw", adamw_kernel, args, [*inputs, coefficients], [*out])
+        program.run(_plan, (numbers, leaf.decays), [*leaf[:4], *out, coefficients])
 
     return write, new_step
+
+
+def _plan(static: Any, inputs: list[Tensor], device: torch.device) -> program.Blueprint:
+    (numbers, decays), (*tensors, coefficients) = static, inputs
+    operands, shape = elements.operands(tensors)
+    old, new = tensors[:4], tensors[4:]
+    args = (*operands, shape, new[0].numel(), coefficients, *numbers, tl.constexpr(decays))
+    call = elements.over(new[0], "adamw", adamw_kernel, args)
+    return program.Blueprint([], [program.Step(call, [*old, coefficients], new)])

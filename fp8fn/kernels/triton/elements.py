@@ -1,6 +1,6 @@
 """What the kernels that go over tensors of any shape, element by element, have in common."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,6 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8fn.kernels.eager import Scalar
-from fp8fn.kernels.triton import launch
 from fp8fn.kernels.triton.launch import Candidate, Launch
 from fp8fn.kernels.triton.tiles import Value as Value
 
@@ -68,15 +67,6 @@ def is_dense(x: Tensor) -> bool:
     )
 
 
-def run(
-    name: str, kernel: Any, args: tuple[Any, ...], reads: list[Tensor], writes: list[Tensor]
-) -> Callable[..., Any] | None:
-    """Launch over the elements of `writes[0]`. There is one candidate, so it runs only once.
-
-    On a GPU, returns a function that starts the same compiled kernel with other `args`.
-    """
-    programs = -(-writes[0].numel() // TILE.cols)
-    settled = launch.run(
-        Launch(name, kernel, args, (programs, 1), (TILE,)), writes[0], reads, writes
-    )
-    return (lambda *args: settled[0](*args, TILE.rows, TILE.cols)) if settled else None
+def over(x: Tensor, name: str, kernel: Any, args: tuple[Any, ...]) -> Launch:
+    """A launch over the elements of `x`. It has one candidate, so tuning never repeats it."""
+    return Launch(name, kernel, args, (1, x.numel()), (TILE,))

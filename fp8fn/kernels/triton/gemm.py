@@ -1,4 +1,4 @@
-"""A Triton FP8 GEMM for block scales. Its twin is `ops.matmul` without a GEMM.
+"""A Triton FP8 GEMM for block scales. Its reference is `ops.matmul` without a GEMM.
 
 The tensor cores multiply one run of K at a time, over which no scale changes. Each product is then
 scaled and added in fp32, so their own less precise sums never span more than 128 terms.

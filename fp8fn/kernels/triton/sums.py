@@ -86,4 +86,4 @@ def weighted_sum(
     given = [arg for scalar in scalars for arg in elements.scalar(scalar, out.device)]
     args = (result, x, y[0] if y else None, shape, out.numel(), *given)
     reads = [*terms, *(arg for arg in given if isinstance(arg, Tensor))]
-    elements.run("weighted_sum", weighted_sum_kernel, args, reads, [out])
+    launch.run(elements.over(out, "weighted_sum", weighted_sum_kernel, args), out, reads, [out])
