@@ -133,7 +133,7 @@ class Trainer:
         """
         task, began = self.task, time.process_time()
         batches, held_out = self.data(seed)
-        params, _ = self.source.first_weights(seed, None, None)
+        params, _ = self.source.init(seed)
         if name.endswith("+nudged"):
             params = {key: param.bfloat16().float() for key, param in params.items()}
         state, opt_state = self.model(name).init_state(device="cpu"), self.optimizer.init(params)

@@ -1,9 +1,10 @@
 """Cutting a stream of tokens into training batches and held-out sequences."""
 
 import zlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import optree
 import torch
 from torch import Tensor
 
@@ -24,8 +25,7 @@ class Batch(NamedTuple):
 
     def split(self, parts: int) -> list["Batch"]:
         """Parts whose sizes differ by one at most."""
-        columns = [[None] * parts if x is None else x.tensor_split(parts) for x in self]
-        return [Batch(*part) for part in zip(*columns, strict=True)]  # type: ignore[arg-type]
+        return optree.tree_transpose_map(lambda x: list(x.tensor_split(parts)), self)  # type: ignore
 
     def share(self, ranks: int, rank: int, device: str) -> "Batch":
         """A copy of one rank's sequences. A rank with none gets one whose labels do not count."""
@@ -33,7 +33,13 @@ class Batch(NamedTuple):
         if len(mine.tokens) == 0:
             mine = self.split(ranks)[0]
             mine = mine._replace(labels=torch.full_like(mine.labels, IGNORED))
-        return Batch(*(None if x is None else _copy(x, device) for x in mine))  # type: ignore[arg-type]
+        return optree.tree_map(lambda x: _copy(x, device), mine)  # type: ignore
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments with which a transformers model takes the tokens."""
+        packing = {} if self.positions is None else {"position_ids": self.positions}
+        return {"use_cache": False, **packing}
 
     @property
     def counted(self) -> int:
@@ -71,14 +77,14 @@ class Batches:
         held_out = max(1, min(int(count * _HELD_OUT_SHARE), _MOST_HELD_OUT, count - batch_size))
         self.packed, self.checksum = len(documents) > 1, zlib.crc32(stream.numpy().tobytes())
         self.training, self.held_out = sequences[:-held_out], self._batch(sequences[-held_out:])
-        self._batch_size, self._seed = batch_size, seed
+        self._batch_size, self.seed = batch_size, seed
         self._order: tuple[int, Tensor] | None = None
 
     def __getitem__(self, index: int) -> Batch:
         """The batch of a step, counted from 0. It depends on nothing that happened before."""
         epoch, position = divmod(index, len(self.training) // self._batch_size)
         if self._order is None or self._order[0] != epoch:
-            order = np.random.default_rng([self._seed, epoch]).permutation(len(self.training))
+            order = np.random.default_rng([self.seed, epoch]).permutation(len(self.training))
             self._order = epoch, torch.from_numpy(order)
         start = position * self._batch_size
         return self._batch(self.training[self._order[1][start : start + self._batch_size]])

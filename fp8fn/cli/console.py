@@ -4,35 +4,43 @@ import os
 import sys
 from typing import Any
 
+import torch.distributed as dist
+from rich import filesize
 from rich.console import Console
 
-
-def make_console(*, quiet: bool) -> Console:
-    """A console that prints text as it is, and goes silent if its reader goes away."""
-    file: Any = _Forgiving(sys.stdout)
-    return Console(
-        file=file, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet
-    )
+from fp8fn._text import printable
 
 
-class _Forgiving:
-    """Ctrl-C also ends a `tee` that the output is piped to, and the run must still be saved."""
+class _Stdout:
+    """Standard output on the first rank, which goes silent if its reader goes away.
 
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
+    Ctrl-C also ends a `tee` that the output is piped to, and the run must still be saved.
+    """
 
     def write(self, text: str) -> None:
+        if dist.is_initialized() and dist.get_rank() > 0:
+            return
         try:
-            self._stream.write(text)
-            self._stream.flush()
+            sys.stdout.write(text.encode(self.encoding, "backslashreplace").decode(self.encoding))
+            sys.stdout.flush()
         except OSError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
+        return getattr(sys.stdout, name)
 
 
-def printable(text: str, encoding: str) -> str:
-    """`text` without control characters, which a terminal would obey."""
-    shown = "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in text)
-    return shown.encode(encoding, errors="replace").decode(encoding)
+_stdout: Any = _Stdout()
+console = Console(file=_stdout, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def say(text: object) -> None:
+    """Print lines that may hold the user's text. No escape code or markup in them acts."""
+    console.print(printable(text, keep="\n\t"))
+
+
+def size(nbytes: float) -> str:
+    """A number of bytes, as in "1.5 GiB"."""
+    suffixes = ["B", "KiB", "MiB", "GiB", "TiB"]
+    unit, suffix = filesize.pick_unit_and_suffix(int(nbytes), suffixes, 1024)
+    return f"{nbytes / unit:.{int(unit > 1)}f} {suffix}"

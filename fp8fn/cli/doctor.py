@@ -5,12 +5,12 @@ import platform
 from typing import Annotated
 
 import torch
-import typer
 from typer import Option
 
 import fp8fn
+from fp8fn.cli import UserError, as_user_error
+from fp8fn.cli.console import say, size
 from fp8fn.cli.flags import RECIPES
-from fp8fn.cli.mistakes import checking_flags, reporting_mistakes
 
 
 def doctor(
@@ -21,43 +21,42 @@ def doctor(
     device: Annotated[
         str | None, Option(help="Such as cpu or cuda:1.", show_default="the first GPU, or the CPU")
     ] = None,
-    check: Annotated[bool, Option(help="Run each kernel against its twin in plain torch.")] = True,
+    check: Annotated[bool, Option(help="Compare each kernel with plain torch.")] = True,
 ) -> None:
     """Show the kernels that each recipe gets on this machine, and check them."""
-    with reporting_mistakes(), checking_flags():
-        where = _device(device)
+    where = _device(device)
+    with as_user_error():
         kernels = {name: fp8fn.describe_kernels(name, where) for name in recipe or RECIPES}
 
-    typer.echo(_versions())
+    say(_versions())
     if where.type == "cuda":
         gpu = torch.cuda.get_device_properties(where)
-        typer.echo(f"Device: {where}, {gpu.name} with {gpu.total_memory / 2**30:.0f} GiB")
+        say(f"Device: {where}, {gpu.name} with {size(gpu.total_memory)}")
         if check:
-            typer.echo("The first check compiles each kernel, which can take minutes.")
+            say("The first check compiles each kernel, which can take minutes.")
     else:
-        typer.echo(f"Device: {where}. It has no FP8 matmul, so FP8 is emulated and is not faster.")
+        say(f"Device: {where}. It has no FP8 matmul, so FP8 is emulated and is not faster.")
 
     failed = []
     for name, description in kernels.items():
-        typer.echo(f"\n{name}\n  {description}")
+        say(f"\n{name}\n  {description}")
         if check and not _passes(name, where):
             failed.append(name)
     if failed:
-        typer.echo(f"error: do not train with {', '.join(failed)} on {where}.", err=True)
-        raise typer.Exit(1)
+        raise UserError(f"do not train with {', '.join(failed)} on {where}.")
 
 
 def _passes(recipe: str, device: torch.device) -> bool:
     try:
         checks = fp8fn.check_kernels(recipe, device)
     except Exception as error:  # from a compiler or a driver; the other recipes may still work
-        typer.echo(f"  FAILED to run: {type(error).__name__}: {error}")
+        say(f"  FAILED to run: {type(error).__name__}: {error}")
         return False
     wrong = [check for check in checks if not check.ok]
     for check in wrong:
-        typer.echo(f"  MISMATCH in {check.kernel}: error {check.error:.1e} against {check.twin}")
+        say(f"  MISMATCH in {check.kernel}: error {check.error:.1e} against {check.twin}")
     if checks:
-        typer.echo(f"  {len(checks) - len(wrong)} of {len(checks)} kernels match their twins")
+        say(f"  {len(checks) - len(wrong)} of {len(checks)} kernels match their references")
     return not wrong
 
 
@@ -65,7 +64,7 @@ def _device(name: str | None) -> torch.device:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     present = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{i}" for i in range(gpus))]
     if name is not None and name not in present:
-        raise ValueError(f"--device is {name!r}, but this machine has {', '.join(present)}.")
+        raise UserError(f"--device is {name!r}, but this machine has {', '.join(present)}.")
     return torch.device(name or ("cuda" if gpus else "cpu"))
 
 

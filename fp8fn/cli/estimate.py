@@ -2,17 +2,19 @@
 
 import math
 import warnings
-from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import torch
 import transformers
+from rich import filesize
+from typer import Option
 
 from fp8fn import costs
 from fp8fn._names import fold_name
-from fp8fn.cli import UserError, models
-from fp8fn.cli.console import make_console
-from fp8fn.cli.mistakes import check_recipes, checking_flags
+from fp8fn._text import tabulate
+from fp8fn.cli import UserError, as_user_error, flags, models
+from fp8fn.cli.console import say, size
+from fp8fn.cli.flags import count
 
 # Width, hidden width, blocks, heads, key-value heads, vocabulary. Their repositories are gated.
 LLAMAS = {
@@ -24,16 +26,6 @@ LLAMAS = {
 }
 
 _SEQ_LEN = 8192
-
-_ROWS: dict[str, Callable[[costs.Cost], str]] = {
-    "FLOPs": lambda cost: _amount(cost.flops, 1000, ("", "k", "M", "G", "T", "P", "E")),
-    "  in FP8": lambda cost: f"{cost.fp8_flops / cost.flops:.0%}",
-    "Memory traffic": lambda cost: _bytes(cost.traffic),
-    "Peak memory": lambda cost: _bytes(cost.peak_memory),
-    "Bytes on the wire": lambda cost: _bytes(cost.wire),
-    "Kernels": lambda cost: f"{cost.kernels:,}",
-    "Time": lambda cost: _milliseconds(cost.seconds),
-}
 
 
 def weightless(name: str, dtype: torch.dtype) -> Any:
@@ -55,38 +47,48 @@ def weightless(name: str, dtype: torch.dtype) -> Any:
         except UserError as error:
             raise UserError(f"{error} The built-in models are {', '.join(LLAMAS)}.") from None
     try:
-        with torch.device("meta"):
-            return transformers.AutoModelForCausalLM.from_config(
-                config, dtype=dtype, trust_remote_code=False
-            )
+        return models.weightless(config, dtype)
     except Exception as error:  # each architecture has its own kinds
         raise UserError(f"cannot build {name} as a causal language model: {_gist(error)}") from None
 
 
-def run(
-    model: str,
-    gpu: str,
-    recipe: str,
-    dtype: str,
-    *,
-    batch_size: int,
-    seq_len: int | None,
-    mesh: dict[str, int],
-    remat: bool,
-    skip_small: bool,
+def estimate(
+    model: Annotated[
+        str,
+        Option(help=f"A Hugging Face id, a folder, a config.json, or one of {', '.join(LLAMAS)}."),
+    ],
+    gpu: Annotated[
+        str, Option(help="a100, l4, l40s, h100, h100-pcie, h200, h200-nvl or b200.")
+    ] = "h100",
+    recipe: Annotated[str, Option(help=flags.RECIPE_HELP)] = "rowwise",
+    batch_size: Annotated[int | None, count("Sequences in a step, over all ranks.", "--dp")] = None,
+    seq_len: Annotated[
+        int | None, count("Tokens in each sequence.", "8192, or the model's limit")
+    ] = None,
+    dp: Annotated[int, count("Ranks that split the batch and the parameters.")] = 1,
+    tp: Annotated[int, count("Ranks that split each layer.")] = 1,
+    cp: Annotated[int, count("Ranks that split each sequence.")] = 1,
+    remat: flags.Remat = False,
+    dtype: Annotated[
+        Literal["float32", "bfloat16"], Option(help="Of the parameters. Activations are bf16.")
+    ] = "float32",
+    skip_small: Annotated[
+        bool, Option("--skip-small", help="Keep the layers that are too small to gain in bf16.")
+    ] = False,
 ) -> None:
-    with checking_flags():
+    """Predict the time and the memory of a training step on GPUs, without one."""
+    with as_user_error():
         card = costs.GPU.named(gpu)
-    check_recipes(recipe)
+    flags.check_recipes(recipe)
     source = models.LanguageModel(model, weightless(model, getattr(torch, dtype)), None)
+    batch_size = batch_size or dp
     seq_len = seq_len or min(source.context or _SEQ_LEN, _SEQ_LEN)
     source.check_length(seq_len)
-    skip = source.head
+    skip, mesh = source.head, {"dp": dp, "cp": cp, "tp": tp}
     try:
         if skip_small:
-            tokens = math.ceil(math.ceil(batch_size / mesh["dp"]) * seq_len / mesh["cp"])
-            small = costs.too_small(source.module, recipe, tokens=tokens, gpu=card, tp=mesh["tp"])
-            skip = [*skip, *small]
+            tokens = math.ceil(math.ceil(batch_size / dp) * seq_len / cp)
+            skip += costs.too_small(source.module, recipe, tokens=tokens, gpu=card, tp=tp)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fp8fn: ")  # the report names the kernels
             found = costs.estimate(
@@ -104,46 +106,50 @@ def run(
             raise UserError(f"every layer is too small to gain under {recipe}.") from None
         raise UserError(f"cannot estimate {model}: {_gist(error)}") from None
 
-    say = make_console(quiet=False).print
-    sizes = ", ".join(f"{axis}={size}" for axis, size in mesh.items())
     say("This is a prediction, from a trace on meta tensors and a datasheet. Nothing was timed.")
-    say(f"Model: {model}, {source.module.num_parameters():,} parameters in {dtype}")
+    say(f"Model: {source} in {dtype}")
     say(f"Step: {batch_size} x {seq_len:,} tokens, compiled{', with remat' * remat}")
-    say(f"GPUs: {math.prod(mesh.values())} x {card.name} ({sizes})")
+    say(f"GPUs: {dp * cp * tp} x {card.name} ({dp=}, {cp=}, {tp=})")
     say(f"Kernels: {found.kernels}")
     # Such as stacked experts, which are no linear layers.
     stacked = [name for name, param in source.module.named_parameters() if param.ndim > 2]
     say(f"High precision: {_listed([*skip, *stacked])}\n")
-    for line in (*_table(found, recipe), "", *_verdicts(found, batch_size * seq_len)):
-        say(line)
+    bf16, fp8 = _figures(found.bf16), _figures(found.fp8)
+    say(tabulate(("For each GPU", "bf16", recipe), [(key, bf16[key], fp8[key]) for key in fp8]))
+    _conclude(found, batch_size * seq_len)
 
 
-def _table(found: costs.Estimate, recipe: str) -> list[str]:
-    both = (found.bf16, found.fp8)
-    rows = [("For each GPU", "bf16", recipe)]
-    rows += [(name, show(both[0]), show(both[1])) for name, show in _ROWS.items()]
-    for part in found.fp8.times:
-        rows.append((f"  {part}", *(_milliseconds(cost.times[part]) for cost in both)))  # type: ignore[arg-type]
-    return [f"{name:<18}{a:>14}{b:>{max(14, len(recipe) + 2)}}" for name, a, b in rows]
+def _figures(cost: costs.Cost) -> dict[str, str]:
+    unit, prefix = filesize.pick_unit_and_suffix(cost.flops, ["", *"kMGTPE"], 1000)
+    return {
+        "FLOPs": f"{cost.flops / unit:.1f} {prefix}",
+        "  in FP8": f"{cost.fp8_flops / cost.flops:.0%}",
+        "Memory traffic": size(cost.traffic),
+        "Peak memory": size(cost.peak_memory),
+        "Bytes on the wire": size(cost.wire),
+        "Kernels": f"{cost.kernels:,}",
+        "Time": _milliseconds(cost.seconds),
+        **{f"  {part}": _milliseconds(seconds) for part, seconds in cost.times.items()},
+    }
 
 
-def _verdicts(found: costs.Estimate, tokens: int) -> list[str]:
+def _conclude(found: costs.Estimate, tokens: int) -> None:
     gpu = found.gpu
-    usable = f"{_bytes(gpu.memory * gpu.usable_memory)} usable of {_bytes(gpu.memory)}"
+    usable = f"{size(gpu.memory * gpu.usable_memory)} usable of {size(gpu.memory)}"
     fit = "fits" if found.fits else "does not fit"
     advice = "" if found.fits else " Try --remat, a smaller batch, or more ranks."
-    return [
-        f"Predicted speed-up over bf16: {found.speedup:.2f}, "
-        f"at {tokens / found.fp8.seconds:,.0f} tokens a second",
-        f"The step {fit}: it needs {_bytes(found.fp8.peak_memory)}, with {usable}.{advice}",
-        f"Too small to gain: {_listed(list(found.too_small))}",
+    say(
+        f"\nPredicted speed-up over bf16: {found.speedup:.2f}, "
+        f"at {tokens / found.fp8.seconds:,.0f} tokens a second\n"
+        f"The step {fit}: it needs {size(found.fp8.peak_memory)}, with {usable}.{advice}\n"
+        f"Too small to gain: {_listed(list(found.too_small))}\n"
         f"Assumed shares of the peaks: matmuls {gpu.matmul_efficiency:.0%}, FP8 "
         f"{gpu.fp8_efficiency:.1%} with one scale and {gpu.fine_fp8_efficiency:.0%} with more, "
         f"attention {gpu.attention_efficiency:.0%}, memory {gpu.memory_efficiency:.0%}, "
-        f"links {gpu.link_efficiency:.0%}",
+        f"links {gpu.link_efficiency:.0%}\n"
         f"Assumed host time: {gpu.host_latency * 1e6:.0f} microseconds a kernel, or "
-        f"{_milliseconds(found.fp8.kernels * gpu.host_latency)} beside the GPU's work",
-    ]
+        f"{_milliseconds(found.fp8.kernels * gpu.host_latency)} beside the GPU's work"
+    )
 
 
 def _listed(names: list[str]) -> str:
@@ -153,15 +159,6 @@ def _listed(names: list[str]) -> str:
         groups.setdefault(fold_name(name, every=True)[0], []).append(name)
     parts = [f"{glob} ({len(all_)})" if all_[1:] else all_[0] for glob, all_ in groups.items()]
     return ", ".join(parts) or "none"
-
-
-def _amount(count: float, base: int, units: tuple[str, ...]) -> str:
-    power = min(int(math.log(max(count, 1), base)), len(units) - 1)
-    return f"{count / base**power:.{1 if power else 0}f} {units[power]}".rstrip()
-
-
-def _bytes(count: float) -> str:
-    return _amount(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
 
 
 def _milliseconds(seconds: float) -> str:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fp8fn import parallel
 from fp8fn.cli.batches import IGNORED, Batch
-from fp8fn.cli.step import Training, logits, make_loss, my_share
+from fp8fn.cli.step import Training, autocast, make_loss, my_share
 from fp8fn.parallel import P, Parallelized
 
 _TEMPERATURE = 0.7
@@ -45,12 +45,14 @@ def sample(
     tokens: list[int] = prompt.tolist()
     for _ in range(length):
         context = torch.tensor([tokens[-window:]], device=mesh.device_type)
-        pieces = logits(model, now.params, now.state, context)
-        last = parallel.unshard_sequence(pieces, mesh["cp"], context.shape[1])[0, -1]
-        chances = (parallel.unshard(last, P("tp"), mesh).float().cpu() / _TEMPERATURE).softmax(-1)
-        if not chances.isfinite().all():
+        with autocast(context):
+            shard = model.apply(now.params, now.state, context, use_cache=False).logits
+        last = parallel.unshard_sequence(shard, mesh["cp"], context.shape[1])[0, -1]
+        logits = parallel.unshard(last, P("tp"), mesh).float().cpu()
+        probabilities = (logits / _TEMPERATURE).softmax(-1)
+        if not probabilities.isfinite().all():
             break
-        tokens.append(int(torch.multinomial(chances, 1, generator=generator)))
+        tokens.append(int(torch.multinomial(probabilities, 1, generator=generator)))
     return tokens
 
 

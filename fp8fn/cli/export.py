@@ -1,44 +1,52 @@
 """`fp8fn export`: a run's newest checkpoint as a model folder."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Literal
 
 import torch
-import typer
+from typer import Argument, Option
 
 from fp8fn import checkpoint
-from fp8fn.cli import UserError, models, runs
+from fp8fn.cli import UserError, as_user_error, runs
+from fp8fn.cli.console import say
 
 
-def run(folder: Path, out: Path, format: str, dtype: str, skip: list[str]) -> None:
-    """Write `out`, and list the layers that an FP8 format left in high precision."""
-    if not runs.saved_steps(folder):
-        raise UserError(f"{folder} holds no checkpoint. Give the --out folder of fp8fn train.")
-    source = models.pretrained(str((folder / runs.MODEL).absolute()))
-    module = source.module
-    buffers = source.persistent(dict(module.named_buffers()))
-    like = {"params": dict(module.named_parameters()), "buffers": buffers}
-
-    def load(path: Path) -> tuple[Path, Any]:
-        return path, checkpoint.load(path, like, partial=True)
-
-    loaded = runs.load_newest(folder, load, typer.echo)
+def export(
+    run_dir: Annotated[Path, Argument(help="The --out folder of fp8fn train.")],
+    out: Annotated[Path, Argument(help="A new or empty folder.")],
+    format: Annotated[
+        Literal["hf", "compressed-tensors", "fine-grained"],
+        Option(help="High precision, FP8 with a scale per row, or FP8 in 128 x 128 tiles."),
+    ] = "hf",
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"],
+        Option(help="For the weights that are not in FP8."),
+    ] = "float32",
+    skip: Annotated[
+        list[str] | None,
+        Option(help="A glob of modules to keep in high precision. May be repeated."),
+    ] = None,
+) -> None:
+    """Write a run's newest checkpoint as a model folder that serving tools load."""
+    if not runs.saved_steps(run_dir):
+        raise UserError(f"{run_dir} holds no checkpoint. Give the --out folder of fp8fn train.")
+    source = runs.read_model(run_dir)
+    loaded = runs.load_newest(
+        run_dir, lambda path: (path, checkpoint.load(path, source.weights, partial=True))
+    )
     if loaded is None:
-        raise UserError(f"no save has finished in {folder}.")
-    path, tree = loaded
-    try:
-        kept = checkpoint.export(
+        raise UserError(f"no save has finished in {run_dir}.")
+    path, weights = loaded
+    with as_user_error():
+        reasons = checkpoint.export(
             out,
-            module,
-            tree["params"],
+            source.module,
+            **weights,
             format=format,
             tokenizer=source.tokenizer,
-            buffers=tree["buffers"],
             dtype=getattr(torch, dtype),
-            skip=skip,
+            skip=skip or (),
         )
-    except ValueError as error:
-        raise UserError(str(error)) from None
-    for name, reason in kept.items():
-        typer.echo(f"In high precision: {name} ({reason})")
-    typer.echo(f"Wrote {out} from {path}.")
+    for name, reason in reasons.items():
+        say(f"In high precision: {name} ({reason})")
+    say(f"Wrote {out} from {path}.")

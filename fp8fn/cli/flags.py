@@ -5,10 +5,11 @@ from typing import Annotated, Any
 
 from typer import Option
 
+import fp8fn
+from fp8fn.cli import as_user_error
+
 RECIPES = ("tensorwise", "delayed", "rowwise", "rowwise_with_gw_hp", "blockwise", "mxfp8")
 RECIPE_HELP = f"{', '.join(RECIPES)} or none."
-
-DEFAULTS: dict[str, Any] = {"recipe": "rowwise", "batch_size": 8, "seq_len": 128, "seed": 0}
 
 Data = Annotated[
     Path | None,
@@ -17,9 +18,25 @@ Data = Annotated[
         show_default="the help texts that come with Python",
     ),
 ]
+Remat = Annotated[bool, Option("--remat", help="Recompute each block in backward.")]
+
+
+def count(help: str, default: str | bool = True) -> Any:
+    """A flag for a positive integer. `default` says what happens without it."""
+    return Option(min=1, help=help, show_default=default)
+
+
+def seed_option(help: str, default: str | bool = True) -> Any:
+    return Option(min=0, max=2**32 - 1, help=help, show_default=default)
 
 
 def model_option(also: str = "") -> Any:
     return Option(
         help=f"A Hugging Face id or folder{also}.", show_default="a small new Llama on bytes"
     )
+
+
+def check_recipes(*names: str) -> None:
+    with as_user_error():
+        for name in names:
+            fp8fn.Recipe.named(name)

@@ -2,36 +2,47 @@
 
 import math
 import time
-from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import torch
-from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from fp8fn.cli import UserError
+from fp8fn.cli import UserError, resume, runs
+from fp8fn.cli.console import console, say
 from fp8fn.cli.job import Job
 from fp8fn.cli.metrics import Metrics
 from fp8fn.cli.step import Step, Training
+from fp8fn.cli.stopping import Stop
+from fp8fn.parallel import Parallelized
 
 
 def train(
     job: Job,
+    model: Parallelized,
     step: Step,
     now: Training,
     done: int,
-    *,
-    save: Callable[[Training, int], None],
-    stop_signal: Callable[[], int],
+    folder: Path,
     metrics: Metrics | None,
-    console: Console,
+    stop: Stop,
 ) -> tuple[Training, int]:
     """Take the steps after `done`. Returns the result, and the signal that stopped it or 0."""
+
+    def save(now: Training, number: int) -> None:
+        if metrics is not None:
+            metrics.sync()
+        resume.save(folder, job, model, now, number)
+        if metrics is not None and options.keep:
+            runs.prune(folder, number, options.keep)
+
     options, losses, saved, number, signal = job.options, [], done, done, 0
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, refresh_per_second=2) as progress:
+    with Progress(
+        *columns, console=console, refresh_per_second=2, redirect_stdout=False
+    ) as progress:
         task = progress.add_task("loss", total=max(options.steps, done), completed=done)
-        while number < options.steps and not (signal := stop_signal()):
+        while number < options.steps and not (signal := stop.requested(model.mesh)):
             number += 1
             _seed(options.seed, number)
             began = time.perf_counter()
@@ -44,12 +55,12 @@ def train(
                     step=number, loss=loss, grad_norm=norm, tokens_per_second=speed, skipped=skipped
                 )
             if skipped:
-                console.print(f"Step {number} skipped: loss {loss:.4g}, gradient norm {norm:.4g}")
+                say(f"Step {number} skipped: loss {loss:.4g}, gradient norm {norm:.4g}")
             else:
                 losses.append(loss)
             progress.update(task, advance=1, description=f"loss {loss:.4f}")
             if not console.is_terminal and number % max(options.steps // 10, 1) == 0:
-                console.print(f"Step {number}/{options.steps}: loss {loss:.4f}")  # for log files
+                say(f"Step {number}/{options.steps}: loss {loss:.4f}")  # for log files
             if options.save_every and number % options.save_every == 0:
                 save(now, saved := number)
     if saved < number:
@@ -58,9 +69,9 @@ def train(
     if number > done and not losses:
         raise UserError(f"all {number - done} steps were skipped, because none was finite.")
     if len(losses) < number - done:
-        console.print(f"Skipped {number - done - len(losses)} of {number - done} steps.")
+        say(f"Skipped {number - done - len(losses)} of {number - done} steps.")
     if losses:
-        console.print(f"Training loss: {losses[0]:.4f} at first, {losses[-1]:.4f} at last")
+        say(f"Training loss: {losses[0]:.4f} at first, {losses[-1]:.4f} at last")
     return now, signal
 
 

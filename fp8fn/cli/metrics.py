@@ -1,10 +1,13 @@
 """A run's metrics.jsonl."""
 
-import fcntl
+import contextlib
 import json
 import math
 import os
 from pathlib import Path
+from typing import BinaryIO
+
+import filelock
 
 from fp8fn.cli import UserError
 
@@ -12,20 +15,13 @@ FILE_NAME = "metrics.jsonl"
 
 
 class Metrics:
-    """The open file. It is locked, so two commands cannot write to one run."""
+    """The open file. It is locked until it is closed, so two commands cannot write to one run."""
 
-    def __init__(self, folder: Path) -> None:
-        self._file = (folder / FILE_NAME).open("a+b", buffering=0)
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self._file.close()
-            raise UserError(f"another command is training in {folder}.") from None
-        except OSError:
-            pass  # some network file systems have no locks
-
-    def close(self) -> None:
-        self._file.close()
+    def __init__(self, file: BinaryIO, folder: Path) -> None:
+        self._file = file
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            if not filelock.lock_descriptor(file.fileno(), blocking=False):
+                raise UserError(f"another command is training in {folder}.")
 
     def rewind(self, step: int) -> None:
         """Drop the lines after `step`, whose steps are about to be taken again."""

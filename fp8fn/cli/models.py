@@ -14,6 +14,8 @@ from torch import Tensor, nn
 
 from fp8fn import checkpoint, parallel
 from fp8fn.cli import UserError
+from fp8fn.cli.batches import Batches
+from fp8fn.cli.documents import builtin_documents, read_documents
 
 BYTES_IN_SAMPLE = 160
 TOKENS_IN_SAMPLE = 32
@@ -28,8 +30,17 @@ class LanguageModel:
     name: str
     module: Any
     tokenizer: Any
-    is_pretrained: bool = True
     sample_length: int = 0
+    is_pretrained: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.name}, {self.module.num_parameters():,} parameters"
+
+    def read_batches(self, data: Path | None, **options: int) -> Batches:
+        """What --data stands for, in this model's tokens. `options` are those of `Batches`."""
+        self.check_length(options["seq_len"])
+        documents = self.tokenize(builtin_documents() if data is None else read_documents(data))
+        return Batches(documents, str(data or "the built-in text"), **options)
 
     def tokenize(self, documents: list[str]) -> list[list[int]]:
         """Each document's tokens, after any that the tokenizer puts first, and one for its end."""
@@ -40,9 +51,8 @@ class LanguageModel:
         start = start if start == [self.tokenizer.bos_token_id] else []
         encoded = [start + tokens + ([] if end is None else [end]) for tokens in encoded]
         vocabulary = self.module.get_input_embeddings().num_embeddings
-        if (
-            largest := max((max(tokens, default=0) for tokens in encoded), default=0)
-        ) >= vocabulary:
+        largest = max((max(tokens, default=0) for tokens in encoded), default=0)
+        if largest >= vocabulary:
             raise UserError(
                 f"the tokenizer of {self.name} gives the token {largest}, but the model has only "
                 f"{vocabulary}."
@@ -54,8 +64,8 @@ class LanguageModel:
             return self.tokenizer.decode(tokens)
         return bytes(tokens).decode(errors="replace")  # the tokenizer gives up on one bad byte
 
-    def first_weights(self, seed: int, specs: Any, mesh: Any) -> tuple[Tensors, Tensors]:
-        """This rank's pieces of the parameters, or without a mesh all, and the buffers."""
+    def init(self, seed: int, specs: Any = None, mesh: Any = None) -> tuple[Tensors, Tensors]:
+        """The initial parameters, on a mesh this rank's shards of them, and the buffers."""
         if not self.is_pretrained:
             return checkpoint.from_seed(self.module, seed, specs, mesh)
         with _loading(self.name):
@@ -66,7 +76,7 @@ class LanguageModel:
             with contextlib.suppress(FileNotFoundError, NotImplementedError):
                 return checkpoint.from_pretrained(self.module, folder, specs, mesh)
             # The files are in a layout that only transformers can read, and it reads them whole.
-            whole, loading = transformers.AutoModelForCausalLM.from_pretrained(
+            full, loading = transformers.AutoModelForCausalLM.from_pretrained(
                 self.name,
                 dtype=torch.float32,
                 trust_remote_code=False,
@@ -77,9 +87,9 @@ class LanguageModel:
             raise UserError(
                 f"{self.name} lacks {len(missing)} of its weights, such as {missing[0]}."
             )
-        params = {name: param.detach() for name, param in whole.named_parameters()}
-        pieces = params if mesh is None else parallel.shard(params, specs, mesh)
-        return pieces, dict(whole.named_buffers())
+        params = {name: param.detach() for name, param in full.named_parameters()}
+        shards = params if mesh is None else parallel.shard(params, specs, mesh)
+        return shards, dict(full.named_buffers())
 
     def check_length(self, seq_len: int) -> None:
         if self.context and seq_len > self.context:
@@ -91,6 +101,12 @@ class LanguageModel:
         """Those of the buffers that belong in a checkpoint."""
         stored = self.module.state_dict()
         return {name: buffer for name, buffer in buffers.items() if name in stored}
+
+    @property
+    def weights(self) -> dict[str, Any]:
+        """The parameters and the buffers that a checkpoint holds, without values."""
+        buffers = self.persistent(dict(self.module.named_buffers()))
+        return {"params": dict(self.module.named_parameters()), "buffers": buffers}
 
     @property
     def context(self) -> int | None:
@@ -132,13 +148,8 @@ def small_llama() -> LanguageModel:
     by_bytes = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
     by_bytes.decoder = tokenizers.decoders.ByteFallback()
     tokenizer = transformers.TokenizersBackend(tokenizer_object=by_bytes)
-    return LanguageModel(
-        "a small Llama",
-        _weightless(config),
-        tokenizer,
-        is_pretrained=False,
-        sample_length=BYTES_IN_SAMPLE,
-    )
+    module = weightless(config)
+    return LanguageModel("a small Llama", module, tokenizer, BYTES_IN_SAMPLE, is_pretrained=False)
 
 
 def pretrained(name: str) -> LanguageModel:
@@ -147,7 +158,7 @@ def pretrained(name: str) -> LanguageModel:
         raise UserError(f"cannot load the model {name!r}: there is no such folder.")
     config = read_config(name)
     with _loading(name):
-        module = _weightless(config)
+        module = weightless(config)
         with contextlib.suppress(OSError):  # not every model has one
             module.generation_config = transformers.GenerationConfig.from_pretrained(name)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -155,7 +166,7 @@ def pretrained(name: str) -> LanguageModel:
         raise UserError(f"{name} is quantized. Training needs the high-precision weights.")
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"{name} has no tokenizer files.")
-    return LanguageModel(name, module, tokenizer, sample_length=TOKENS_IN_SAMPLE)
+    return LanguageModel(name, module, tokenizer, TOKENS_IN_SAMPLE)
 
 
 def read_config(name: str) -> Any:
@@ -163,10 +174,10 @@ def read_config(name: str) -> Any:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
-def _weightless(config: Any) -> Any:
+def weightless(config: Any, dtype: torch.dtype = torch.float32) -> Any:
     with torch.device("meta"):
         return transformers.AutoModelForCausalLM.from_config(
-            config, dtype=torch.float32, trust_remote_code=False
+            config, dtype=dtype, trust_remote_code=False
         )
 
 

@@ -1,21 +1,25 @@
-"""What a run's checkpoints hold, and how a run starts from one."""
+"""What a run's checkpoints hold: writing one, going on from one, and looking at one."""
 
+import dataclasses
 import json
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 import fp8fn
 from fp8fn import checkpoint, optim
 from fp8fn.cli import UserError, models, runs
+from fp8fn.cli.console import say
 from fp8fn.cli.job import Job
 from fp8fn.cli.step import Training
 from fp8fn.parallel import P, Parallelized
 
 # What may differ between two copies of one model's config.
 _INCIDENTAL = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache")
+# With the step, these options and the tokens fix the position in the data and every random number.
+_DATA_FLAGS = {"seed": "--seed", "batch_size": "--batch-size", "seq_len": "--seq-len"}
+_CHECKSUM = "the checksum of the tokens"
 
 
 def _specs(model: Parallelized, tree: dict[str, Any]) -> dict[str, Any]:
@@ -24,42 +28,27 @@ def _specs(model: Parallelized, tree: dict[str, Any]) -> dict[str, Any]:
 
 
 def _data_settings(job: Job) -> dict[str, int]:
-    """With the step, these fix the position in the data and every random number."""
-    options = job.options
-    return {
-        "--seed": options.seed,
-        "--batch-size": options.batch_size,
-        "--seq-len": options.seq_len,
-        "the checksum of the tokens": job.batches.checksum,
-    }
+    settings = {flag: getattr(job.options, name) for name, flag in _DATA_FLAGS.items()}
+    return settings | {_CHECKSUM: job.batches.checksum}
 
 
-def save(folder: Path, job: Job, model: Parallelized, now: Training, step: int) -> Path:
-    """Every rank writes its pieces."""
+def save(folder: Path, job: Job, model: Parallelized, now: Training, step: int) -> None:
+    """Every rank writes its shards."""
     tree = now._asdict() | {"buffers": job.source.persistent(model.buffers)}
-    path, options = runs.checkpoint_path(folder, step), job.options
-    metadata = {
-        "step": step,
-        "recipe": options.recipe,
-        "lr": options.lr,
-        "data": _data_settings(job),
-    }
+    path, recipe, lr = runs.checkpoint_path(folder, step), job.options.recipe, job.options.rate
+    metadata = {"step": step, "recipe": recipe, "lr": lr, "data": _data_settings(job)}
     checkpoint.save(path, tree, _specs(model, tree), model.mesh, metadata=metadata)
-    return path
+    say(f"Saved {path}")
 
 
 def restore(
-    folder: Path,
-    job: Job,
-    model: Parallelized,
-    optimizer: optim.Optimizer,
-    say: Callable[[str], None],
+    folder: Path, job: Job, model: Parallelized, optimizer: optim.Optimizer
 ) -> tuple[Training, int] | None:
     """The newest complete checkpoint and its step, if there is one. It sets the model's buffers."""
 
     def load(path: Path) -> tuple[Training, int]:
-        metadata = checkpoint.read_metadata(path)
-        _check_same_run(folder, job, metadata)
+        metadata = _read_metadata(path)
+        _check_same_run(folder, job, metadata["data"])
         params, fresh = model.init()[0], model.init_state(device=model.mesh.device_type)
         stored = job.source.persistent(model.buffers)
         buffers = {name: torch.empty_like(x, device="meta") for name, x in stored.items()}
@@ -69,34 +58,76 @@ def restore(
         tree = checkpoint.load(path, like, _specs(model, like), model.mesh, partial=True)
         model.buffers.update(checkpoint.rebuild_buffers(job.source.module, tree["buffers"]))
         say(f"Resuming after step {metadata['step']}, from {path}.")
-        if metadata["lr"] != job.options.lr:
-            say(f"The learning rate was {metadata['lr']} and is now {job.options.lr}.")
+        if metadata["lr"] != job.options.rate:
+            say(f"The learning rate was {metadata['lr']} and is now {job.options.rate}.")
         if not same_recipe:
             say(
                 f"The recipe was {metadata['recipe']} and is now {job.options.recipe}. Weights and "
                 "optimizer state are kept, and scale state starts fresh."
             )
-        return Training(tree["params"], tree.get("state", fresh), tree["opt_state"]), metadata[
-            "step"
-        ]
+        now = Training(tree["params"], tree.get("state", fresh), tree["opt_state"])
+        return now, metadata["step"]
 
-    restored = runs.load_newest(folder, load, say)
+    restored = runs.load_newest(folder, load)
     if restored is None:
         say(f"There is no complete checkpoint in {folder}, so the run starts afresh.")
     return restored
 
 
-def _check_same_run(folder: Path, job: Job, metadata: dict[str, Any]) -> None:
+def _read_metadata(path: Path) -> dict[str, Any]:
+    metadata = checkpoint.read_metadata(path)
     if "data" not in metadata:
-        raise UserError(f"cannot resume {folder}: fp8fn train did not write its newest checkpoint.")
-    before, now = (
-        {f"the model's {key}": x for key, x in config.to_dict().items() if key not in _INCIDENTAL}
-        for config in (models.read_config(str(folder / runs.MODEL)), job.source.module.config)
-    )
-    before, now = before | metadata["data"], json.loads(json.dumps(now)) | _data_settings(job)
-    for name, value in json.loads(json.dumps(before)).items():
+        raise UserError(f"fp8fn train did not write {path}.")
+    return metadata
+
+
+def _check_same_run(folder: Path, job: Job, data_settings: dict[str, int]) -> None:
+    def settings(config: Any) -> dict[str, Any]:
+        values = json.loads(json.dumps(config.to_dict()))
+        return {f"the model's {key}": x for key, x in values.items() if key not in _INCIDENTAL}
+
+    before = settings(models.read_config(str(folder / runs.MODEL))) | data_settings
+    now = settings(job.source.module.config) | _data_settings(job)
+    for name, value in before.items():
         if now.get(name, value) != value:
             raise UserError(
                 f"cannot resume {folder}: {name} was {value} and is now {now[name]}. Repeat the "
                 "run's own model, data and flags."
             )
+
+
+class Snapshot(NamedTuple):
+    """A checkpoint, unsharded. `settings` are the run's recipe, seed and sizes of a batch."""
+
+    source: models.LanguageModel
+    step: int
+    settings: dict[str, Any]
+    checksum: int
+    params: models.Tensors
+    buffers: models.Tensors
+    state: Any
+
+
+def snapshot(folder: Path, device: str) -> Snapshot:
+    """The newest complete checkpoint. Nothing in the folder changes, so the run may go on."""
+
+    def load(path: Path) -> Snapshot:
+        metadata, source = _read_metadata(path), runs.read_model(folder)
+        like, recipe, data = source.weights, metadata["recipe"], metadata["data"]
+        if fp8fn.Recipe.named(recipe).delayed:
+            model = fp8fn.transform(source.module, recipe, skip=source.head)
+            like["state"] = model.init_state(device=device)
+        tree = checkpoint.load(path, like, partial=True)
+        return Snapshot(
+            source=dataclasses.replace(source, name=f"{folder} after step {metadata['step']}"),
+            step=metadata["step"],
+            settings={"recipe": recipe} | {name: data[flag] for name, flag in _DATA_FLAGS.items()},
+            checksum=data[_CHECKSUM],
+            params=tree["params"],
+            buffers=checkpoint.rebuild_buffers(source.module, tree["buffers"]),
+            state=tree.get("state"),
+        )
+
+    if found := runs.load_newest(folder, load):
+        return found
+    raise UserError(f"no save has finished in {folder}. Train with --save-every.")

@@ -1,16 +1,20 @@
 """A run's folder: metrics.jsonl, the model's config and tokenizer, and the checkpoints."""
 
+import contextlib
 import os
 import re
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
+import torch.distributed as dist
+
 from fp8fn import checkpoint
-from fp8fn.cli import UserError, metrics
-from fp8fn.cli.models import LanguageModel
+from fp8fn.cli import UserError, as_user_error, models
+from fp8fn.cli.console import say
+from fp8fn.cli.metrics import FILE_NAME, Metrics
 
 T = TypeVar("T")
 
@@ -21,33 +25,48 @@ _MARKER = "run.json"
 
 def check_free(out: Path, *, resume: bool) -> None:
     """Nothing is overwritten but, with `resume`, what a run did after its last checkpoint."""
-    lines = out / metrics.FILE_NAME
+    lines = out / FILE_NAME
     has_steps = (lines.is_file() and lines.stat().st_size > 0) or bool(saved_steps(out))
     if (out / _MARKER).exists():
         if has_steps and not resume:
             raise UserError(f"{out} already holds a run. Add --resume, or choose another --out.")
     elif has_steps or (out / MODEL).exists() or (out / _CHECKPOINTS).exists():
         raise UserError(
-            f"{out} is not a run's folder, but has a {metrics.FILE_NAME}, {MODEL} or "
+            f"{out} is not a run's folder, but has a {FILE_NAME}, {MODEL} or "
             f"{_CHECKPOINTS} that a run would overwrite. Choose another --out."
         )
 
 
-def claim(out: Path | None, *, resume: bool) -> tuple[Path, metrics.Metrics]:
-    """The run's folder, which is `out` or else a new one under runs/, and its locked metrics."""
-    folder = Path("runs") if out is None else out
-    folder.mkdir(parents=True, exist_ok=True)
-    if out is None:
-        folder /= Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=folder)).name
-    lines = metrics.Metrics(folder)
-    check_free(folder, resume=resume)  # again, now that no other command can change it
-    if not (folder / _MARKER).exists():
-        (folder / _MARKER).write_text('{"version": 1}\n')
-    (folder / _CHECKPOINTS).mkdir(exist_ok=True)
-    return folder, lines
+def is_run(folder: Path) -> bool:
+    """A folder with a config of its own is a model, whatever else it holds."""
+    began = (folder / FILE_NAME).exists() or bool(saved_steps(folder))
+    return began and not (folder / "config.json").exists()
 
 
-def describe_model(folder: Path, source: LanguageModel) -> None:
+@contextlib.contextmanager
+def claim(out: Path | None, *, resume: bool) -> Iterator[tuple[Path, Metrics | None]]:
+    """The run's folder, `out` or else a new one under runs/, and on the first rank its metrics."""
+    folder, metrics = out or Path("runs"), None
+    with as_user_error(f"cannot write to {folder}: ", (OSError,)), contextlib.ExitStack() as stack:
+        if dist.get_rank() == 0:
+            folder.mkdir(parents=True, exist_ok=True)
+            if out is None:
+                prefix = time.strftime("%Y%m%d-%H%M%S-")
+                folder /= Path(tempfile.mkdtemp(prefix=prefix, dir=folder)).name
+            metrics = Metrics(stack.enter_context((folder / FILE_NAME).open("a+b", 0)), folder)
+            check_free(folder, resume=resume)  # again, now that no other command can change it
+            if not (folder / _MARKER).exists():
+                (folder / _MARKER).write_text('{"version": 1}\n')
+            (folder / _CHECKPOINTS).mkdir(exist_ok=True)
+        dist.broadcast_object_list(shared := [folder])
+        yield shared[0], metrics
+
+
+def read_model(folder: Path) -> models.LanguageModel:
+    return models.pretrained(str((folder / MODEL).absolute()))
+
+
+def write_model(folder: Path, source: models.LanguageModel) -> None:
     """Store what `fp8fn export` needs besides the weights."""
     source.module.config.save_pretrained(folder / MODEL)
     source.module.generation_config.to_json_file(folder / MODEL / "generation_config.json")
@@ -68,21 +87,20 @@ def saved_steps(folder: Path) -> list[int]:
     return sorted((int(match[1]) for match in matches if match), reverse=True)
 
 
-def load_newest(folder: Path, load: Callable[[Path], T], say: Callable[[str], None]) -> T | None:
-    """`load` of the newest checkpoint that is whole, or None if no save has finished."""
+def load_newest(folder: Path, load: Callable[[Path], T]) -> T | None:
+    """`load` of the newest complete checkpoint, or None if no save has finished."""
     damage = None
     for step in saved_steps(folder):
         try:
-            return load(checkpoint_path(folder, step))
+            with as_user_error():
+                return load(checkpoint_path(folder, step))
         except FileNotFoundError:
             continue  # a save that was cut short
         except OSError as error:
-            if error.errno is not None:  # the system's own error, so the files may be whole
+            if error.errno is not None:  # the system's own error, so the files may be intact
                 raise UserError(f"cannot read the checkpoint of step {step}: {error}") from None
             damage = error
             say(f"Passing over the checkpoint of step {step}. {error}")
-        except ValueError as error:
-            raise UserError(str(error)) from None
     if damage is not None:
         raise UserError(f"every checkpoint in {folder} is damaged. {damage}")
     return None
@@ -100,10 +118,8 @@ def set_aside(folder: Path, resumed: int) -> None:
         path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
 
 
-def prune(folder: Path, newest: int, keep: int | None) -> None:
+def prune(folder: Path, newest: int, keep: int) -> None:
     """Remove all but the last `keep` complete checkpoints up to the step `newest`."""
-    if keep is None:
-        return
     paths = [checkpoint_path(folder, step) for step in saved_steps(folder) if step <= newest]
     kept = [path for path in paths if checkpoint.is_complete(path)][:keep]
     for path in paths:

@@ -16,7 +16,7 @@ MAX_GRAD_NORM = 1.0
 
 
 class Training(NamedTuple):
-    """Everything that a step changes. Each rank holds its pieces."""
+    """Everything that a step changes. Each rank holds its shards."""
 
     params: dict[str, Tensor]
     state: Any
@@ -41,12 +41,6 @@ def my_share(model: Parallelized, batch: Batch) -> Batch:
     return batch.share(dp.size(), dp.get_local_rank(), model.mesh.device_type)
 
 
-def logits(model: Parallelized, params: Any, state: Any, tokens: Tensor, **options: Any) -> Tensor:
-    """This rank's piece of the logits."""
-    with autocast(tokens):
-        return model.apply(params, state, tokens, use_cache=False, **options).logits
-
-
 def autocast(tokens: Tensor) -> torch.autocast:
     """On a GPU the activations are bf16."""
     return torch.autocast(tokens.device.type, torch.bfloat16, enabled=tokens.is_cuda)
@@ -59,44 +53,25 @@ def make_loss(model: Parallelized, *, chunked: bool = True) -> Callable[..., Ten
     """
 
     def loss(params: Any, state: Any, batch: Batch, casts: Any) -> Tensor:
-        options: dict[str, Any] = (
-            {} if batch.positions is None else {"position_ids": batch.positions}
-        )
-        options |= {"fp8_weights": casts} if casts else {}
-        if not chunked:
-            predicted = logits(model, params, state, batch.tokens, **options)
-            return model.cross_entropy(predicted, batch.labels)
+        options = batch.options | ({"fp8_weights": casts} if casts else {})
         with autocast(batch.tokens):
-            return model.loss(
-                params, state, batch.tokens, shift_labels=batch.labels, use_cache=False, **options
-            )
+            if chunked:
+                return model.loss(params, state, batch.tokens, shift_labels=batch.labels, **options)
+            logits = model.apply(params, state, batch.tokens, **options).logits
+        return model.cross_entropy(logits, batch.labels)
 
     mapped = parallel.shard_map(loss, model.mesh, (model.specs, P(), model.batch_spec, P()), P())
     return lambda params, state, batch, casts=(): mapped(params, state, batch, casts)
 
 
 def make_step(
-    model: Parallelized,
-    optimizer: optim.Optimizer,
-    *,
-    accumulate: int,
-    chunked: bool = True,
+    model: Parallelized, optimizer: optim.Optimizer, *, accumulate: int, chunked: bool = True
 ) -> Step:
     """A function from a `Training` and a batch to the next one, the loss and the gradient norm.
 
-    It uses up the `Training` that it gets. A step that is not finite changes nothing.
+    It donates the `Training` that it gets. A step that is not finite changes nothing.
     """
     gradients = fp8fn.value_and_grad(make_loss(model, chunked=chunked), argnums=(0, 1))
-
-    def update(old: Training, loss: Tensor, grads: Any, observed: Any) -> tuple[Training, Tensor]:
-        norm = parallel.global_norm(grads, model.specs, model.mesh)
-        skip = ~(loss.isfinite() & norm.isfinite())
-        factor = optim.clip_factor(norm, MAX_GRAD_NORM)
-        params, opt_state = optimizer.update(
-            old.params, grads, old.opt_state, grad_factor=factor, skip=skip, donate=True
-        )
-        state = optim.where(skip, old.state, fp8fn.update_state(old.state, observed))
-        return Training(params, state, opt_state), norm
 
     def step(old: Training, batch: Batch) -> tuple[Training, Tensor, Tensor]:
         parts = batch.split(accumulate)
@@ -106,7 +81,13 @@ def make_step(
             parts,
             weights=[part.counted for part in parts],
         )
-        new, norm = update(old, loss, grads, observed)
-        return new, loss, norm
+        norm = parallel.global_norm(grads, model.specs, model.mesh)
+        skip = ~(loss.isfinite() & norm.isfinite())
+        factor = optim.clip_factor(norm, MAX_GRAD_NORM)
+        params, opt_state = optimizer.update(
+            old.params, grads, old.opt_state, grad_factor=factor, skip=skip, donate=True
+        )
+        state = optim.where(skip, old.state, fp8fn.update_state(old.state, observed))
+        return Training(params, state, opt_state), loss, norm
 
     return step

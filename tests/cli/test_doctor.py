@@ -4,20 +4,18 @@ import math
 
 import pytest
 import torch
-import typer
 from typer.testing import CliRunner
 
 import fp8fn
-from fp8fn.cli.doctor import RECIPES, doctor
+from fp8fn.cli.app import app
+from fp8fn.cli.flags import RECIPES
 from fp8fn.kernels import ops
 from fp8fn.kernels.cast import emulation, fused
 from tests.support import FP8_RECIPES
 
 
 def run(*args):
-    app = typer.Typer()
-    app.command()(doctor)
-    return CliRunner().invoke(app, ["--device", "cpu", *args], catch_exceptions=False)
+    return CliRunner().invoke(app, ["doctor", "--device", "cpu", *args], catch_exceptions=False)
 
 
 def wrong(recipe):
@@ -33,7 +31,7 @@ def test_sound_machine_shows_every_recipe_and_passes():
     assert list(RECIPES) == FP8_RECIPES
     for recipe in RECIPES:
         assert f"{recipe}\n  {fp8fn.describe_kernels(recipe, 'cpu')}\n" in result.output
-    assert result.output.count("kernels match their twins") == len(RECIPES)
+    assert result.output.count("kernels match their references") == len(RECIPES)
 
 
 def test_cast_that_truncates_is_caught(monkeypatch):

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -6,10 +7,13 @@ import pytest
 import torch
 
 import fp8fn
-from fp8fn.cli import inspection
 from tests.cli import commands
 from tests.cli.commands import assert_refused, tiny_run
 from tests.support import tiny_llama
+
+
+def saved_records():
+    return list(map(json.loads, Path("runs/inspect/records.jsonl").read_text().splitlines()))
 
 
 def run(*args):
@@ -21,8 +25,7 @@ def test_it_prints_the_report_and_saves_the_plots(tmp_path):
     flags = [*tiny_run(tmp_path)[:4], "--seq-len", 16, "--batch-size", 2]
     result = run(*flags, "--recipe", "delayed", "--compare", "delayed")
     assert result.exit_code == 0, result.output
-    out = Path("runs/inspect")
-    records = [json.loads(line) for line in (out / "records.jsonl").read_text().splitlines()]
+    out, records = Path("runs/inspect"), saved_records()
     assert len(records) == 14 * 3
     lines = [line for line in result.output.splitlines() if " delayed " in line]
     assert [line.split()[-2] for line in lines] == [f"{r['snr']:.1f}" for r in records]
@@ -32,36 +35,37 @@ def test_it_prints_the_report_and_saves_the_plots(tmp_path):
 
 
 @pytest.fixture
-def reports(monkeypatch):
-    """Each call's report, in place of its plots, which are slow."""
-    found = []
-    monkeypatch.setattr(inspection, "_save", lambda report, *_: found.append(report) or [])
-    return found
+def no_pictures(monkeypatch):
+    """Rendering them takes most of the time."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
 
 
-def test_weights_that_only_transformers_reads_give_the_same_report(tmp_path, reports):
+@pytest.mark.usefixtures("no_pictures")
+def test_weights_that_only_transformers_reads_give_the_same_report(tmp_path):
     module = tiny_llama(num_hidden_layers=1)
     flags = [*tiny_run(tmp_path, module)[:4], "--seq-len", 16, "--batch-size", 2]
-    run(*flags)
+    first = run(*flags)
     (tmp_path / "model/model.safetensors").unlink()
     torch.save(module.state_dict(), tmp_path / "model/pytorch_model.bin")
-    run(*flags)
-    assert reports[0].records() == reports[1].records()
+    assert "Suggestion" in first.output
+    assert run(*flags).stdout == first.stdout
 
 
-def test_a_run_is_seen_as_its_next_step_would_see_it(reports):
+@pytest.mark.usefixtures("no_pictures")
+def test_a_run_is_seen_as_its_next_step_would_see_it():
     shutil.copytree(Path(__file__).with_name("run-version-1"), "run")
     Path("run/checkpoints/step-00000003").mkdir()  # a save that was cut short
     result = run("--model", "run", "--data", "run/data.txt")
     assert "run after step 2" in result.output
     assert "not the text" not in result.output
     unbroken = json.loads(Path("run/unbroken.json").read_text())  # step, loss, norm, step, ...
-    assert reports[0].loss == pytest.approx(unbroken[7], rel=2e-2)  # FP8, on any processor
+    loss = float(re.search(r"Loss: (\S+)\. ", result.output)[1])
+    assert loss == pytest.approx(unbroken[7], rel=2e-2)  # FP8, on any processor
 
-    names = {r["layer"] for r in reports[0].records()}
+    names = {r["layer"] for r in saved_records()}
     like = {"state": {name: fp8fn.init_linear_state() for name in names}}
     state = fp8fn.checkpoint.load("run/checkpoints/step-00000002", like, partial=True)["state"]
-    own = {(r["layer"], r["tensor"]): r for r in reports[0].records() if r["active"]}
+    own = {(r["layer"], r["tensor"]): r for r in saved_records() if r["active"]}
     assert {r["recipe"] for r in own.values()} == {"delayed"}
     for (layer, tensor), record in own.items():
         assert record["scale"] == 2.0 ** (int(state[layer][tensor].bins.nonzero().max()) - 127)
@@ -70,7 +74,7 @@ def test_a_run_is_seen_as_its_next_step_would_see_it(reports):
     assert (
         "not the text" in run("--model", "run", "--data", "other.txt", "--recipe", "mxfp8").output
     )
-    assert reports[1].records()[0]["recipe"] == "mxfp8"
+    assert saved_records()[0]["recipe"] == "mxfp8"
     shutil.rmtree("run/checkpoints/step-00000002")
     assert_refused(run("--model", "run"), "no save has finished")
 

@@ -1,3 +1,4 @@
+import fcntl
 import json
 import os
 import random
@@ -120,20 +121,17 @@ def test_signals_and_kills_leave_a_run_that_ends_like_an_unbroken_one(flags, ran
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", ["hf", "compressed-tensors", "fine-grained"])
-def test_export_of_the_default_model_loads_in_transformers_with_its_tokenizer(format, tmp_path):
+def test_export_of_the_default_model_loads_in_transformers_with_its_tokenizer():
     train_on(1, "--steps", 12, "--seq-len", 16, "--out", "run")
-    assert fp8fn("export", "run", "out", "--format", format).exit_code == 0
-    module = transformers.AutoModelForCausalLM.from_pretrained("out", use_kernels=False)
-    tokenizer = transformers.AutoTokenizer.from_pretrained("out")
-    tokens = tokenizer("the value of the name é", return_tensors="pt").input_ids
-    assert (
-        bytes(tokens[0].tolist()).decode()
-        == tokenizer.decode(tokens[0])
-        == "the value of the name é"
-    )
-    assert module(tokens[:, :-2], labels=tokens[:, :-2]).loss < 4  # 5.5 before training
-    assert_refused(fp8fn("export", "run", "out"), "out")
+    text = "the value of the name é"
+    for format in ("hf", "compressed-tensors", "fine-grained"):
+        assert fp8fn("export", "run", format, "--format", format).exit_code == 0
+        module = transformers.AutoModelForCausalLM.from_pretrained(format, use_kernels=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(format)
+        tokens = tokenizer(text, return_tensors="pt").input_ids
+        assert bytes(tokens[0].tolist()).decode() == tokenizer.decode(tokens[0]) == text
+        assert module(tokens[:, :-2], labels=tokens[:, :-2]).loss < 4  # 5.5 before training
+    assert_refused(fp8fn("export", "run", "hf"), "hf exists")
     assert_refused(fp8fn("export", "absent", "other"), "absent holds no checkpoint")
 
 
@@ -160,3 +158,11 @@ def test_run_of_version_1_resumes_and_exports(tmp_path):
     expected = json.loads((tmp_path / "run/unbroken.json").read_text())
     assert curve(tmp_path / "run") == pytest.approx(expected, rel=2e-2)  # FP8, on any processor
     assert fp8fn("export", "run", "out").exit_code == 0
+
+
+def test_run_that_another_command_holds_is_refused(flags):
+    Path("run").mkdir()
+    with Path("run/metrics.jsonl").open("ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # as every release does
+        assert_refused(train(*flags, "--out", "run", "--resume"), "another command is training")
+    assert [path.name for path in Path("run").iterdir()] == ["metrics.jsonl"]
