@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from fp8fn._recipe import Recipe
 from fp8fn._state import LINEAR_TENSORS
@@ -20,44 +20,51 @@ _TIMES_THE_MEDIAN = 3
 _CLEARLY_BETTER = 0.7  # half the power; less than that may be the luck of one batch
 
 
-class Limits(NamedTuple):
-    min_snr: float
-    max_flushed: float
-    max_loss_noise: float
-
-
-def limits(
-    layers: Iterable[list[Record]], min_snr: float, max_flushed: float, max_loss_noise: float | None
-) -> Limits:
-    """The limits, checked, and with the default for the loss noise filled in."""
-    if max_loss_noise is None:
-        noises = [noise for noise in map(loss_noise, layers) if 0 < noise < math.inf]
-        max_loss_noise = _TIMES_THE_MEDIAN * statistics.median_low(noises or [0.0])
-        max_loss_noise = max(max_loss_noise, _LEAST_LOSS_NOISE)
-    if not (min_snr < 1000 and max_flushed > 0 and max_loss_noise > 0):
-        raise ValueError(
-            "suggest: min_snr must be below 1000 dB, and max_flushed and max_loss_noise above 0. "
-            f"Got {min_snr}, {max_flushed} and {max_loss_noise}."
-        )
-    return Limits(min_snr, max_flushed, max_loss_noise)
-
-
 def loss_noise(records: Iterable[Record]) -> float:
-    """That of several tensors together."""
+    """The loss noise of several tensors together."""
     return math.hypot(*(record["loss_noise"] or 0.0 for record in records))
 
 
-def excess(records: list[Record], limits: Limits) -> float:
-    """The largest of a layer's errors, as a multiple of its limit."""
-    ratios = [loss_noise(records) / limits.max_loss_noise]
-    for record in records:
-        if record["calls"]:
+class Limits:
+    """The arguments of `suggest`. The default for the loss noise depends on all the `layers`."""
+
+    def __init__(
+        self,
+        layers: Iterable[list[Record]],
+        min_snr: float = MIN_SNR,
+        max_flushed: float = MAX_FLUSHED,
+        max_loss_noise: float | None = None,
+    ) -> None:
+        if max_loss_noise is None:
+            noises = [noise for noise in map(loss_noise, layers) if 0 < noise < math.inf]
+            max_loss_noise = _TIMES_THE_MEDIAN * statistics.median_low(noises or [0.0])
+            max_loss_noise = max(max_loss_noise, _LEAST_LOSS_NOISE)
+        if not (min_snr < 1000 and max_flushed > 0 and max_loss_noise > 0):
+            raise ValueError(
+                "suggest: min_snr must be below 1000 dB, and max_flushed and max_loss_noise above "
+                f"0. Got {min_snr}, {max_flushed} and {max_loss_noise}."
+            )
+        self.min_snr, self.max_flushed, self.max_loss_noise = min_snr, max_flushed, max_loss_noise
+
+    def excess(self, records: list[Record]) -> float:
+        """The largest of a layer's errors, as a multiple of its limit."""
+        ratios = [loss_noise(records) / self.max_loss_noise]
+        for record in (record for record in records if record["calls"]):
             if not math.isfinite(record["amax"]):
                 return math.inf
-            ratios.append(10 ** ((limits.min_snr - record["snr"]) / 20))
+            ratios.append(10 ** ((self.min_snr - record["snr"]) / 20))
             leeway = _GRADIENT_LEEWAY if record["tensor"] == "grad_output" else 1
-            ratios.append(record["flushed"] / (leeway * limits.max_flushed))
-    return max((ratio for ratio in ratios if not math.isnan(ratio)), default=0.0)
+            ratios.append(record["flushed"] / (leeway * self.max_flushed))
+        return max((ratio for ratio in ratios if not math.isnan(ratio)), default=0.0)
+
+    def choose(self, own: Recipe, records: Mapping[Recipe, list[Record]]) -> Recipe:
+        """The recipe that a layer needs, given its records under its own and under others."""
+        now = self.excess(records[own])
+        if now <= 1:
+            return own
+        goal = min(1, _CLEARLY_BETTER * now)
+        good = (r for r in records if is_remedy(r, own) and self.excess(records[r]) <= goal)
+        return next(good, Recipe.named("none"))
 
 
 def is_remedy(recipe: Recipe, own: Recipe) -> bool:
@@ -78,15 +85,3 @@ def _is_coarser(cast: Cast | None, than: Cast | None) -> bool:
         return cast is not None
     new, old = ([math.inf if n == -1 else n for n in c.block] for c in (cast, than))
     return new != old and all(a >= b for a, b in zip(new, old, strict=True))
-
-
-def choose(
-    own: list[Record], others: Mapping[Recipe, list[Record]], limits: Limits
-) -> Recipe | None:
-    """The recipe that a layer needs, or None if its own will do."""
-    now = excess(own, limits)
-    if now <= 1:
-        return None
-    goal = min(1, _CLEARLY_BETTER * now)
-    good = (recipe for recipe, records in others.items() if excess(records, limits) <= goal)
-    return next(good, Recipe.named("none"))

@@ -14,7 +14,7 @@ from fp8fn.kernels.cast import emulation
 from fp8fn.kernels.formats import FORMATS, Cast
 from fp8fn.kernels.scales import BINS, MIN_SCALE
 
-# For each tensor, the matmuls that read it: which operand it is there, and whether transposed.
+# For each tensor, the matmuls that read it: its index as an operand, and whether it is transposed.
 _USES = {
     "input": {"forward": (0, False), "grad_weight": (1, True)},
     "weight": {"forward": (1, False), "grad_input": (1, True)},
@@ -35,8 +35,8 @@ def casts_of(recipe: Recipe, tensor: str) -> dict[str, Cast | None]:
     return casts
 
 
-class Source:
-    """A matrix in fp32, with what every cast of it needs to know."""
+class Matrix:
+    """A matrix in fp32, with the statistics that all its casts share."""
 
     def __init__(self, x: Tensor) -> None:
         self.values = x.detach().reshape(-1, x.shape[-1]).float().contiguous()
@@ -51,7 +51,7 @@ def largest(x: Tensor) -> float:
 
 
 def squares(x: Tensor, size: float) -> tuple[Tensor, float]:
-    """The squares of `x` and their factor, for values near `size`. In fp32 they could overflow."""
+    """`x**2` as a tensor times a factor, which keeps values near `size` from overflowing fp32."""
     size = max(size, MIN_SCALE)
     return (x / size).square_(), size * size
 
@@ -61,8 +61,8 @@ def _energy(x: Tensor, size: float) -> float:
     return float(squared.sum()) * factor
 
 
-@dataclass
-class Tally:
+@dataclass(eq=False)
+class CastStats:
     """What one cast has lost, over all calls of a layer. Without a cast, nothing is lost.
 
     Bin b of `histogram` counts the values whose magnitude over their scale is from 2^(b - 127) to
@@ -78,15 +78,15 @@ class Tally:
     noise: float = 0.0
     histogram: Any = field(default_factory=lambda: np.zeros(BINS, dtype=np.int64))
 
-    def add(self, source: Source, bins: Tensor | None) -> Tensor | None:
+    def add(self, matrix: Matrix, bins: Tensor | None) -> Tensor | None:
         """Count one more tensor. Returns its rounding error, if it is finite and is cast."""
-        if self.cast is None or not math.isfinite(source.amax):
+        if self.cast is None or not math.isfinite(matrix.amax):
             return None
-        x, cast = source.values, self.cast
+        x, cast = matrix.values, self.cast
         (rounded,), scale, amax = emulation.cast(x, cast, [False], bins, None)
         self.scale = max(self.scale, float(scale.max()))
-        self.nonzero += source.nonzero
-        self.flushed += source.nonzero - int(rounded.count_nonzero())
+        self.nonzero += matrix.nonzero
+        self.flushed += matrix.nonzero - int(rounded.count_nonzero())
 
         scaled = (blocks.tile(x, cast.block) / blocks.over_tiles(scale)).abs_()
         top = FORMATS[cast.dtype].max
@@ -94,12 +94,12 @@ class Tally:
             self.clipped += int((scaled > top).sum())
         exponents = scaled.view(torch.int32).bitwise_right_shift_(23).to(torch.uint8)
         counts = exponents.flatten().bincount(minlength=BINS).cpu().numpy()
-        counts[0] -= scaled.numel() - source.nonzero
+        counts[0] -= scaled.numel() - matrix.nonzero
         self.histogram += counts
 
         error = rounded.sub_(x)
-        self.signal += source.energy
-        self.noise += _energy(error, source.amax)
+        self.signal += matrix.energy
+        self.noise += _energy(error, matrix.amax)
         return error
 
     def figures(self) -> dict[str, Any]:

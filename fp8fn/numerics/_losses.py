@@ -12,6 +12,7 @@ import numpy as np
 
 from fp8fn._checks import some
 from fp8fn._figure import literal, new_figure
+from fp8fn._text import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -62,13 +63,13 @@ def plot_losses(
             if missing.any():
                 top, where = np.full(missing.sum(), 0.98), axes.get_xaxis_transform()
                 (crosses,) = axes.plot(steps[missing], top, "x", color=color, transform=where)
-        legend.append((line, literal(label)))
+        legend.append((line, literal(printable(label, keep="\n"))))
     if crosses is not None:
         legend += [(axes.plot([], [], "x", color="gray")[0], "not finite")]
     if finite and 0 < 30 * min(finite) < max(finite):  # or one spike would flatten the rest
         axes.set_yscale("log")
     averaged = f", mean of {smooth} points" if smooth > 1 else ""
-    axes.set(xlabel="step", ylabel=literal(metric) + averaged)
+    axes.set(xlabel="step", ylabel=literal(printable(metric)) + averaged)
     axes.locator_params(axis="x", integer=True)
     axes.grid(alpha=0.3)
     handles, labels = zip(*legend, strict=True)
@@ -95,6 +96,7 @@ def _labels(files: list[Path]) -> list[str]:
 def _read(file: Path, metric: str) -> tuple[Any, Any]:
     """The steps in order, and the value at each, with NaN for any that is not finite."""
     numbered = [(n, x) for n, x in enumerate(file.read_bytes().splitlines(), 1) if x.strip()]
+    name = printable(file)
     points: list[tuple[float, float]] = []
     keys: dict[str, None] = {}
     discarded: list[str] = []  # the reason for each
@@ -104,14 +106,14 @@ def _read(file: Path, metric: str) -> tuple[Any, Any]:
         except ValueError:
             if number == numbered[-1][0]:
                 break
-            raise ValueError(f"plot_losses: {file}, line {number}, is not JSON.") from None
+            raise ValueError(f"plot_losses: {name}, line {number}, is not JSON.") from None
         if not isinstance(record, dict):
             continue
         if "step" not in record:
             discarded += [f'line {number} has no "step"'] if metric in record else []
             continue
         if not isinstance(step := record["step"], (int, float)):
-            raise ValueError(f'plot_losses: {file}, line {number}, has no number for "step".')
+            raise ValueError(f'plot_losses: {name}, line {number}, has no number for "step".')
         keys |= dict.fromkeys(record)
         if metric not in record:
             continue
@@ -119,7 +121,7 @@ def _read(file: Path, metric: str) -> tuple[Any, Any]:
         if value is None or str(value).lower().lstrip("+-") in _NOT_FINITE:
             value = math.nan
         if not isinstance(value, (int, float)):
-            raise ValueError(f"plot_losses: {file}, line {number}, has {value!r} for {metric!r}.")
+            raise ValueError(f"plot_losses: {name}, line {number}, has {value!r} for {metric!r}.")
         while points and points[-1][0] >= step:
             discarded.append(f"line {number} goes back to step {step}")
             points.pop()
@@ -127,12 +129,12 @@ def _read(file: Path, metric: str) -> tuple[Any, Any]:
     if not points:
         known = f" Its keys are {some(map(repr, keys), 20)}." if keys else ""
         raise ValueError(
-            f"plot_losses: {file} has no whole line with {metric!r} and a step.{known}"
+            f"plot_losses: {name} has no whole line with {metric!r} and a step.{known}"
         )
     if discarded:
         warnings.warn(
             f"plot_losses: left out {len(discarded)} of the {len(discarded) + len(points)} points "
-            f"of {file}: {some(dict.fromkeys(discarded), 2)}.",
+            f"of {name}: {some(dict.fromkeys(discarded), 2)}.",
             stacklevel=3,
         )
     return tuple(np.array(points, dtype=float).T)

@@ -14,14 +14,17 @@ from fp8fn._recipe import Recipe, resolve
 from fp8fn._state import LINEAR_TENSORS
 from fp8fn.kernels.formats import FORMATS
 from fp8fn.numerics._advice import loss_noise
-from fp8fn.numerics._casts import Source, Tally
-from fp8fn.numerics._layer import Layer
-from fp8fn.numerics._layout import Layout, arrange, cover_cells, draw_cells
+from fp8fn.numerics._casts import CastStats, Matrix
+from fp8fn.numerics._grid import Grid, cover_cells, draw_cells
+from fp8fn.numerics._layer import LayerStats
 from fp8fn.numerics._report import Report, recipe_label
 from fp8fn.numerics._table import display_name
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_FLUSHED = {"color": "firebrick", "linewidth": 0}
+_CLIPPED = {"color": "darkorange", "linewidth": 1.5}  # a few values matter, so a thin bar must show
 
 
 def plot_snr(report: Report) -> "Figure":
@@ -36,30 +39,33 @@ def plot_snr(report: Report) -> "Figure":
     """
     if not isinstance(report, Report):
         raise TypeError(f"plot_snr: needs the result of report(), not {type(report).__name__}.")
-    views, layout = report._views(), arrange(list(report._layers))
-    width = min(max(0.1 * len(layout.columns), 1.3), 4.5)
-    height = max(0.16 * len(layout.rows), 0.6) + 0.6
-    margin = 0.075 * max(map(len, layout.rows))
+    views, grid = report._views(), Grid(list(report._layers))
+    width = min(max(0.1 * len(grid.columns), 1.3), 4.5)
+    height = max(0.16 * len(grid.rows), 0.6) + 0.6
+    margin = 0.075 * max(map(len, grid.rows))
     figure = new_figure("plot_snr", 4 * width + margin + 1.8, len(views) * height + 1.3)
     panels = figure.subplots(len(views), 4, squeeze=False, sharex=True, sharey=True)
 
-    ratios, flushed, clipped = (
+    snrs, flushed, clipped = (
         np.array([[[r[key] for r in x] for x in view.values()] for view in views.values()], float)
         for key in ("snr", "flushed", "clipped")
     )
-    broken = np.array([[_is_broken(r) for r in layer] for layer in report._own().values()])
+    broken = np.array([[_is_broken(r) for r in layer] for layer in report._view().values()])
     noises = np.array([[100 * loss_noise(x) for x in view.values()] for view in views.values()])
     noises[noises == 0] = np.nan
-    low = min([20, *ratios[np.isfinite(ratios)].tolist()])
+    low = min([20, *snrs[np.isfinite(snrs)].tolist()])
     most = max(noises[np.isfinite(noises)].tolist(), default=1)
     for n, (row, label) in enumerate(zip(panels, views, strict=True)):
         for index, tensor in enumerate(LINEAR_TENSORS):
             look = {"cmap": "viridis", "vmin": max(low, 0), "vmax": 35}
-            cells = draw_cells(row[index], layout, ratios[n, :, index], broken[:, index], **look)
-            bars = _draw_losses(row[index], layout, flushed[n, :, index], clipped[n, :, index])
+            cells = draw_cells(row[index], grid, snrs[n, :, index], broken[:, index], **look)
+            bars = [
+                cover_cells(row[index], grid, flushed[n, :, index], from_top=False, **_FLUSHED),
+                cover_cells(row[index], grid, clipped[n, :, index], from_top=True, **_CLIPPED),
+            ]
             row[index].set_title(tensor, fontsize="medium")
         look = {"cmap": "magma_r", "norm": "log", "vmin": most / 100, "vmax": most}
-        shares = draw_cells(row[3], layout, noises[n], broken.any(1), **look)
+        shares = draw_cells(row[3], grid, noises[n], broken.any(1), **look)
         row[3].set_ylabel(literal(textwrap.fill(label, 20)), rotation=0, ha="left", va="center")
         row[3].yaxis.set_label_position("right")
         row[3].set_title("loss noise", fontsize="medium")
@@ -69,14 +75,6 @@ def plot_snr(report: Report) -> "Figure":
     labels = ["share flushed to zero, from below", "share clipped, from above"]
     figure.legend(bars, labels, loc="outside upper center", ncols=2, frameon=False)
     return figure
-
-
-def _draw_losses(axes: Any, layout: Layout, flushed: Any, clipped: Any) -> list[Any]:
-    """A few clipped values matter, so those bars have an edge that shows however thin they are."""
-    return [
-        cover_cells(axes, layout, flushed, from_top=False, color="firebrick", linewidth=0),
-        cover_cells(axes, layout, clipped, from_top=True, color="darkorange", linewidth=1.5),
-    ]
 
 
 def _is_broken(record: dict[str, Any]) -> bool:
@@ -112,10 +110,10 @@ def plot_magnitudes(
     chosen = chosen or list(measured.recipes)
     figure = new_figure("plot_magnitudes", 8, 1.1 + 1.5 * len(chosen))
     panels = figure.subplots(len(chosen), squeeze=False, sharex=True)[:, 0]
-    tallies = [measured.seen[tensor, recipe].tallies for recipe in chosen]
-    used = np.flatnonzero(sum(t.histogram for by_matmul in tallies for t in by_matmul.values()))
+    casts = [measured.casts[tensor, recipe] for recipe in chosen]
+    used = np.flatnonzero(sum(t.histogram for by_matmul in casts for t in by_matmul.values()))
     span = min(max(used.min(initial=127) - 128, -45), -19), max(used.max(initial=0) - 125, 18)
-    for axes, recipe, by_matmul in zip(panels, chosen, tallies, strict=True):
+    for axes, recipe, by_matmul in zip(panels, chosen, casts, strict=True):
         axes.set_title(literal(recipe_label(recipe)), loc="left", fontsize="medium")
         axes.set(xlim=span, ylabel="values")
         if not measured.calls[tensor] or not 0 < amax < math.inf:
@@ -128,7 +126,7 @@ def plot_magnitudes(
     return figure
 
 
-def _find(report: Report, name: str, recipes: Sequence[Recipe]) -> Layer:
+def _find(report: Report, name: str, recipes: Sequence[Recipe]) -> LayerStats:
     if name not in report._layers:
         if name in LINEAR_TENSORS:
             raise ValueError(f"plot_magnitudes: {name!r} is not a layer. Pass tensor={name!r}.")
@@ -142,7 +140,7 @@ def _find(report: Report, name: str, recipes: Sequence[Recipe]) -> Layer:
     return report._layers[name]
 
 
-def _measure(x: Tensor, name: str | None, tensor: str, recipes: Sequence[Recipe]) -> Layer:
+def _measure(x: Tensor, name: str | None, tensor: str, recipes: Sequence[Recipe]) -> LayerStats:
     check_source("plot_magnitudes", "source", x)
     if name is not None:
         raise ValueError(
@@ -151,26 +149,26 @@ def _measure(x: Tensor, name: str | None, tensor: str, recipes: Sequence[Recipe]
         )
     if x.numel() == 0:
         raise ValueError("plot_magnitudes: the tensor has no values.")
-    layer = Layer(recipes or [Recipe.named("tensorwise"), Recipe.named("rowwise")])
-    layer.add(tensor, Source(x if x.ndim else x[None]))
+    layer = LayerStats(recipes or [Recipe.named("tensorwise"), Recipe.named("rowwise")])
+    layer.add(tensor, Matrix(x if x.ndim else x[None]))
     return layer
 
 
-def _draw_histograms(axes: Any, tallies: dict[str, Tally], span: tuple[int, int]) -> None:
-    casts = {tally.cast: tally for tally in tallies.values() if tally.cast}
+def _draw_histograms(axes: Any, by_matmul: dict[str, CastStats], span: tuple[int, int]) -> None:
+    casts = {stats.cast: stats for stats in by_matmul.values() if stats.cast}
     if not casts:
         return say(axes, "It stays in high precision.")
     dtype = next(iter(casts)).dtype
     form = FORMATS[dtype]
     normal, top = math.log2(form.min_normal), math.log2(form.max)
-    for tally in casts.values():
-        counts = tally.histogram[span[0] + 127 :].copy()
-        counts[0] += tally.histogram[: span[0] + 127].sum()  # what lies left of the picture
-        figures = tally.figures()
-        label = " and ".join(matmul for matmul, other in tallies.items() if other is tally)
+    for stats in casts.values():
+        counts = stats.histogram[span[0] + 127 :].copy()
+        counts[0] += stats.histogram[: span[0] + 127].sum()  # what lies left of the picture
+        figures = stats.figures()
+        label = " and ".join(matmul for matmul, other in by_matmul.items() if other is stats)
         label += "\n{snr:.1f} dB, {flushed:.1%} flushed, {clipped:.1%} clipped".format(**figures)
         edges = np.arange(len(counts) + 1) + span[0]
-        edges = edges if tally.clipped else edges.clip(max=top)  # the range ends inside a bin
+        edges = edges if stats.clipped else edges.clip(max=top)  # the range ends inside a bin
         axes.stairs(counts, edges, label=label, linewidth=1.5)
     zero = normal - form.mantissa_bits - 1  # half of the least subnormal
     zones = {
@@ -183,7 +181,7 @@ def _draw_histograms(axes: Any, tallies: dict[str, Tally], span: tuple[int, int]
     for name, (start, end, color) in zones.items():
         axes.axvspan(start, end, color=color, alpha=0.12, linewidth=0)
         axes.text((start + end) / 2, 0.97, name, fontsize="x-small", color="dimgray", **where)
-    most = max(tally.histogram.max() for tally in casts.values())
+    most = max(stats.histogram.max() for stats in casts.values())
     axes.set(yscale="log", ylim=(0.7, max(float(most), 4) ** 1.4))
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize="small", frameon=False)
     return None

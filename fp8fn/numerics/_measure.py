@@ -16,7 +16,7 @@ from fp8fn._model.transform import Transformed, join_name
 from fp8fn._quantized import Quantized, extents
 from fp8fn._recipe import Recipe, resolve
 from fp8fn.kernels.formats import Cast
-from fp8fn.numerics._layer import Layer
+from fp8fn.numerics._layer import LayerStats
 from fp8fn.numerics._report import Report
 
 
@@ -68,33 +68,34 @@ def report(
         del result
         recorder.backward(value)
     skipped = [n for n, m in model._skeleton.named_modules() if is_linear(m) and n not in layers]
-    return Report(
-        layers, skipped, compared, float(value.detach()), recorder.rows, recorder.first_non_finite
-    )
+    culprit = recorder.first_non_finite
+    return Report(float(value.detach()), layers, skipped, compared, recorder.tokens, culprit)
 
 
 class _Recorder:
     """Backward is taken for a zero that is added to each output, so no weight gets a gradient."""
 
-    def __init__(self, layers: dict[str, Layer], state: Any, isolated: nn.Module | None) -> None:
+    def __init__(
+        self, layers: dict[str, LayerStats], state: Any, isolated: nn.Module | None
+    ) -> None:
         self._layers, self._state, self._isolated = layers, state, isolated
         self._zero = torch.zeros((), device="cpu", requires_grad=True)
-        self.rows = 0
+        self.tokens = 0
         self.first_non_finite: tuple[str, str] | None = None
 
     def tap(self, name: str, x: Tensor, weight: Tensor, y: Tensor) -> Tensor:
         if x.numel() == 0 or y.numel() == 0:  # an expert that got no tokens
             return y
         layer, state = self._layers[name], (self._state or {}).get(name)
-        self.rows = max(self.rows, x.numel() // x.shape[-1])
+        self.tokens = max(self.tokens, x.numel() // x.shape[-1])
         with self._measuring(name, x):
-            pending = layer.forward(x, weight, state)
+            residuals = layer.forward(x, weight, state)
 
         def hook(grad: Tensor | None) -> None:
             if grad is not None:
                 with self._measuring(name, grad):
-                    layer.backward(grad, pending, state)
-            pending.clear()
+                    layer.backward(grad, residuals, state)
+            residuals.clear()
 
         if self._isolated is not None:
             bias: Any = self._isolated.get_submodule(name).bias
@@ -105,7 +106,7 @@ class _Recorder:
         return y
 
     def backward(self, value: Tensor) -> None:
-        if not self.rows:
+        if not self.tokens:
             raise ValueError("report: no converted layer ran. Is the batch empty?")
         reached = value.requires_grad and torch.autograd.grad(value, self._zero, allow_unused=True)
         if not reached or reached[0] is None:
@@ -131,7 +132,7 @@ def _check(model: Any, params: Any, loss: Any) -> None:
     if hasattr(model, "mesh") and model.mesh.size() > 1:
         raise ValueError(
             f"report: the model is on a mesh of {model.mesh.size()} ranks, and each sees only "
-            "pieces. Pass transform(module) and the whole parameters, from parallel.unshard."
+            "shards. Pass transform(module) and the full parameters, from parallel.unshard."
         )
     if not isinstance(params, Mapping):
         raise TypeError(
@@ -162,14 +163,14 @@ def _compared(compare: Any) -> list[Recipe]:
 
 def _layer(
     model: Transformed, params: Mapping[str, Any], name: str, compared: list[Recipe]
-) -> Layer:
+) -> LayerStats:
     key = model._slots.get(join_name(name, "weight"), "")
     weight, stored = params.get(key), None
     if isinstance(weight, Quantized):
         stored = Cast(weight.data.dtype, extents(weight), weight.power_of_two)
         stored = stored.transposed if is_conv1d(model._skeleton.get_submodule(name)) else stored
     frozen = key in model.frozen or stored is not None
-    return Layer([model.recipes[name], *compared], frozen=frozen, stored=stored)
+    return LayerStats([model.recipes[name], *compared], frozen=frozen, stored=stored)
 
 
 def _loss(result: Any, loss: Callable[[Any], Tensor] | None) -> Tensor:

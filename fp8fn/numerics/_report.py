@@ -3,19 +3,18 @@
 import glob
 import math
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
 
 from fp8fn._recipe import Recipe, name_of
 from fp8fn._state import LINEAR_TENSORS
-from fp8fn.numerics import _advice
-from fp8fn.numerics._advice import MAX_FLUSHED, MIN_SNR, Record
-from fp8fn.numerics._layer import Layer
-from fp8fn.numerics._table import Table, tabulate
+from fp8fn.numerics._advice import MAX_FLUSHED, MIN_SNR, Limits, Record
+from fp8fn.numerics._layer import LayerStats
+from fp8fn.numerics._table import Table, details, summary
 
 _FIGURES = ("scale", "flushed", "clipped", "snr")
 
 
+@dataclass(eq=False, repr=False)
 class Report:
     """What `report` returns. It shows as a table, in a terminal and in a notebook.
 
@@ -23,18 +22,12 @@ class Report:
         loss: the loss of the pass that was measured.
     """
 
-    def __init__(
-        self,
-        layers: dict[str, Layer],
-        skipped: Sequence[str],
-        compared: Sequence[Recipe],
-        loss: float,
-        rows: int,
-        first_non_finite: tuple[str, str] | None,
-    ) -> None:
-        self.loss = loss
-        self._layers, self._compared = layers, tuple(dict.fromkeys(compared))
-        self._skipped, self._rows, self._first_non_finite = skipped, rows, first_non_finite
+    loss: float
+    _layers: dict[str, LayerStats]
+    _skipped: list[str]
+    _compared: list[Recipe]
+    _tokens: int
+    _first_non_finite: tuple[str, str] | None  # a layer and its tensor
 
     def records(self, *, per_matmul: bool = False) -> list[Record]:
         """A dict of plain values for each layer, tensor and recipe.
@@ -52,13 +45,7 @@ class Report:
         Each tensor is cast for two matmuls, and each figure is the worse of the two. With
         `per_matmul`, each cast has its own record, with the key `matmul`.
         """
-        return [
-            record
-            for name, layer in self._layers.items()
-            for tensor in LINEAR_TENSORS
-            for recipe in layer.recipes
-            for record in self._records(name, tensor, recipe, per_matmul)
-        ]
+        return [record for name in self._layers for record in self._records(name, per_matmul)]
 
     def table(self, *, worst: int | None = None) -> Table:
         """Every layer's figures, or those of the `worst` few layers, and then a summary of all."""
@@ -72,9 +59,8 @@ class Report:
         custom = [recipe_label(recipe) for recipe in recipes if name_of(recipe) is None]
         short = {label: f"custom {number}" for number, label in enumerate(custom, 1)}
         notes += [f"{name} is {label}." for label, name in short.items()]
-        records = [r | {"recipe": short.get(r["recipe"], r["recipe"])} for r in self.records()]
-        views = {short.get(label, label): view for label, view in self._views().items()}
-        return tabulate(records, shown, views, notes)
+        tables = [details([self._records(name) for name in shown], short)] if shown else []
+        return Table("\n\n".join([*tables, summary(self._views(), short), "\n".join(notes)]))
 
     def suggest(
         self,
@@ -95,15 +81,12 @@ class Report:
                 f"suggest: {self._culprit()} is not finite, which no recipe mends. Find its cause, "
                 "or take the report at an earlier step."
             )
-        own = self._own()
-        limits = _advice.limits(own.values(), min_snr, max_flushed, max_loss_noise)
+        limits = Limits(self._view().values(), min_snr, max_flushed, max_loss_noise)
         common = Counter(layer.recipes[0] for layer in self._layers.values()).most_common(1)[0][0]
         chosen = {"*": common} | dict.fromkeys(self._skipped, Recipe.named("none"))
         for name, layer in self._layers.items():
-            remedies = (r for r in self._compared if _advice.is_remedy(r, layer.recipes[0]))
-            others = {recipe: self._under(name, recipe) for recipe in remedies}
-            recipe = _advice.choose(own[name], others, limits) or layer.recipes[0]
-            if recipe != common:
+            records = {recipe: self._under(name, recipe) for recipe in layer.recipes}
+            if (recipe := limits.choose(layer.recipes[0], records)) != common:
                 chosen[name] = recipe
         return {_as_glob(name): name_of(recipe) or recipe for name, recipe in chosen.items()}
 
@@ -113,48 +96,49 @@ class Report:
     def _repr_html_(self) -> str:
         return self.table()._repr_html_()
 
-    def _records(self, name: str, tensor: str, recipe: Recipe, per_matmul: bool) -> list[Record]:
+    def _records(self, name: str, per_matmul: bool = False) -> list[Record]:
+        keys = self._layers[name].casts
+        records = [self._by_matmul(name, tensor, recipe) for tensor, recipe in keys]
+        return [r for pair in records for r in pair] if per_matmul else list(map(_worse, records))
+
+    def _by_matmul(self, name: str, tensor: str, recipe: Recipe) -> list[Record]:
+        """The record of each cast of one tensor."""
         layer = self._layers[name]
-        seen, calls = layer.seen[tensor, recipe], layer.calls[tensor]
+        calls, noise = layer.calls[tensor], None
+        unknown: Record = {}
         amax = layer.amax[tensor] if calls else None
-        noise = None
-        if seen.variance is not None and self.loss:
-            noise = math.sqrt(seen.variance * self._rows) / abs(self.loss)
-            noise = noise if math.isfinite(self.loss) else math.nan
-        casts = {m: tally.figures() | {"loss_noise": None} for m, tally in seen.tallies.items()}
         if amax is None or not math.isfinite(amax):
-            nothing = None if amax is None else math.nan
-            for figures in casts.values():
-                figures.update(dict.fromkeys(_FIGURES, nothing))
-            noise = nothing
-        if "forward" in casts:
-            casts["forward"]["loss_noise"] = noise
-        head = {"layer": name, "tensor": tensor, "recipe": recipe_label(recipe)}
-        head |= {"active": recipe == layer.recipes[0], "calls": calls, "amax": amax}  # type: ignore[dict-item]
-        if per_matmul:
-            return [head | {"matmul": matmul} | figures for matmul, figures in casts.items()]
-        return [head | _worse(list(casts.values()))]
+            noise = None if amax is None else math.nan
+            unknown = dict.fromkeys(_FIGURES, noise)
+        elif (tensor, recipe) in layer.variance and self.loss:
+            noise = math.sqrt(layer.variance[tensor, recipe] * self._tokens) / abs(self.loss)
+            noise = noise if math.isfinite(self.loss) else math.nan
+        head: Record = {"layer": name, "tensor": tensor, "recipe": recipe_label(recipe)}
+        head |= {"active": recipe == layer.recipes[0], "calls": calls, "amax": amax}
+        return [
+            {**head, "matmul": matmul, **stats.figures(), **unknown}
+            | {"loss_noise": noise if matmul == "forward" else None}
+            for matmul, stats in layer.casts[tensor, recipe].items()
+        ]
 
     def _under(self, name: str, recipe: Recipe) -> list[Record]:
-        return [self._records(name, tensor, recipe, False)[0] for tensor in LINEAR_TENSORS]
+        return [_worse(self._by_matmul(name, tensor, recipe)) for tensor in LINEAR_TENSORS]
 
-    def _own(self) -> dict[str, list[Record]]:
-        return {name: self._under(name, layer.recipes[0]) for name, layer in self._layers.items()}
+    def _view(self, recipe: Recipe | None = None) -> dict[str, list[Record]]:
+        """Every layer's records under `recipe`, or else under its own."""
+        return {n: self._under(n, recipe or layer.recipes[0]) for n, layer in self._layers.items()}
 
     def _views(self) -> dict[str, dict[str, list[Record]]]:
-        """Every layer's records under the model's own recipes, and under each compared one."""
+        """The view under the model's own recipes, and that under each compared one."""
         own = {layer.recipes[0] for layer in self._layers.values()}
-        views = {recipe_label(*own) if len(own) == 1 else "per layer": self._own()}
-        for recipe in self._compared:
-            views[recipe_label(recipe)] = {name: self._under(name, recipe) for name in self._layers}
-        return views
+        views = {recipe_label(*own) if len(own) == 1 else "per layer": self._view()}
+        return views | {recipe_label(recipe): self._view(recipe) for recipe in self._compared}
 
     def _ranked(self) -> list[str]:
         """The layers, from the one that is furthest past the default limits."""
-        own = self._own()
-        limits = _advice.limits(own.values(), MIN_SNR, MAX_FLUSHED, None)
-        first = self._first_non_finite and self._first_non_finite[0]
-        return sorted(own, key=lambda name: (name != first, -_advice.excess(own[name], limits)))
+        own, first = self._view(), self._first_non_finite and self._first_non_finite[0]
+        limits = Limits(own.values())
+        return sorted(own, key=lambda name: (name != first, -limits.excess(own[name])))
 
     def _culprit(self) -> str:
         if self._first_non_finite is None:
@@ -166,9 +150,13 @@ def _as_glob(name: str) -> str:
     return name if name == "*" else glob.escape(name)
 
 
-def _worse(casts: list[dict[str, Any]]) -> dict[str, Any]:
-    known = {key: [c[key] for c in casts if c[key] is not None] for key in casts[0]}
-    return {key: (min if key == "snr" else max)(x, default=None) for key, x in known.items()}
+def _worse(casts: list[Record]) -> Record:
+    """One record for a tensor, with the worse figures of its casts."""
+    record = {key: value for key, value in casts[0].items() if key != "matmul"}
+    for key in (*_FIGURES, "loss_noise"):
+        known = [cast[key] for cast in casts if cast[key] is not None]
+        record[key] = (min if key == "snr" else max)(known, default=None)
+    return record
 
 
 def recipe_label(recipe: Recipe) -> str:

@@ -28,7 +28,9 @@ def plot_scales(history: Iterable[Any] | Mapping[int, Any]) -> "Figure":
     more than ten layers, those of one kind share a colour, and each panel names the one whose
     scale moved furthest.
     """
-    pairs = history.items() if isinstance(history, Mapping) else enumerate(_listed(history))
+    if not isinstance(history, Iterable):
+        raise TypeError(f"plot_scales: needs a list of states, not {type(history).__name__}.")
+    pairs = history.items() if isinstance(history, Mapping) else enumerate(history)
     found = {step: _exponents(step, item) for step, item in pairs}
     steps = sorted(found)
     keys = list(dict.fromkeys(key for step in steps for key in found[step]))
@@ -76,12 +78,6 @@ def plot_scales(history: Iterable[Any] | Mapping[int, Any]) -> "Figure":
     return figure
 
 
-def _listed(history: Any) -> Iterable[Any]:
-    if not isinstance(history, Iterable):
-        raise TypeError(f"plot_scales: needs a list of states, not {type(history).__name__}.")
-    return history
-
-
 def _exponents(step: Any, item: Any) -> dict[tuple[str, str], float]:
     """log2 of the scale of each layer's tensors, and NaN where there is none."""
     if not isinstance(step, (int, np.integer)):
@@ -89,7 +85,7 @@ def _exponents(step: Any, item: Any) -> dict[tuple[str, str], float]:
             f"plot_scales: {step!r} is not a step. Pass a list with the state after each step."
         )
     if isinstance(item, Report):
-        cast = [r for layer in item._own().values() for r in layer if r["scale"] is not None]
+        cast = [r for layer in item._view().values() for r in layer if r["scale"] is not None]
         return {
             (r["layer"], r["tensor"]): math.log2(r["scale"]) if r["amax"] else math.nan
             for r in cast

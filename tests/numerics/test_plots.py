@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from matplotlib.text import Text
 from torch import nn
 
 import fp8fn
@@ -86,6 +87,20 @@ def test_equal_scales_are_drawn_where_they_are_and_an_empty_panel_says_so():
     assert below.get_ydata().tolist() == above.get_ydata().tolist() == [0]
     assert below.get_linewidth() > above.get_linewidth()
     assert not panel.texts
+
+
+def test_names_and_labels_are_drawn_as_text(tmp_path):
+    name, module = "é$\x1b\u202e", nn.Sequential()
+    module.add_module(name, nn.Linear(8, 8))
+    report = report_on(module, torch.randn(2, 8))
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "loss": 2}')
+    for figure in (
+        numerics.plot_snr(report),
+        numerics.plot_magnitudes(report),
+        numerics.plot_scales([report]),
+        numerics.plot_losses({name: tmp_path}),
+    ):
+        assert any(r"é\$\x1b\u202e" in text.get_text() for text in figure.findobj(Text))
 
 
 def test_mistakes_are_named():

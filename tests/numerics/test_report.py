@@ -322,11 +322,19 @@ def test_no_layers_tensors_are_kept():
 
 def test_tables_show_the_figures_and_escape_names():
     module = nn.Sequential()
-    module.add_module("<b>&\x1b", nn.Linear(2, 2))
+    module.add_module("<b>&\x1b[bold]世界\u202e\n", nn.Linear(2, 2))
     model = fp8fn.transform(module, "tensorwise")
     report = numerics.report(model, *model.init(), torch.tensor([[896, 1e-4]]), loss=torch.sum)
     row = str(report).splitlines()[2].split()
-    assert row[:7] == ["<b>&\\x1b", "input", "tensorwise", "896", "2", "50.00%", "0"]
+    assert row[:7] == [
+        r"<b>&\x1b[bold]世界\u202e\n",
+        "input",
+        "tensorwise",
+        "896",
+        "2",
+        "50.00%",
+        "0",
+    ]
     assert "&lt;b&gt;&amp;" in report._repr_html_()
     assert "<b>" not in report._repr_html_()
 
