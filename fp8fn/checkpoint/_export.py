@@ -16,6 +16,7 @@ from torch import Tensor
 from fp8fn._checks import some
 from fp8fn._model.selection import Globs
 from fp8fn._model.skeleton import weightless_copy
+from fp8fn._text import printable
 from fp8fn.checkpoint import _serving
 from fp8fn.checkpoint._folder import make_folders, publish, sync
 from fp8fn.checkpoint._manifest import StrPath
@@ -43,7 +44,7 @@ def export(
 
     Args:
         model: a transformers model, which may be on the meta device, or its config.
-        params: the whole parameters, under the model's names.
+        params: the full parameters, under the model's names.
         format: "hf" for high precision, "compressed-tensors" for FP8 with a scale per row, or
             "fine-grained" for FP8 with a scale per 128 x 128 tile.
         tokenizer: a transformers tokenizer to store with the model.
@@ -66,22 +67,16 @@ def export(
         dtype or functools.reduce(torch.promote_types, dtypes)
     )
 
-    reasons: dict[str, str | None] = {}
-    if format != "hf":
-        reasons = _serving.choose_layers(skeleton, format, skip)
-    kept = {name: reason for name, reason in reasons.items() if reason}
-    in_fp8 = {f"{name}.weight": name for name in reasons if name not in kept}
+    in_fp8, reasons = ([], {}) if format == "hf" else _serving.choose_layers(skeleton, format, skip)
     if in_fp8:
-        ignored = [*kept, *_names_in_files(skeleton, list(in_fp8), format)]
+        ignored = [*reasons, *_names_in_files(skeleton, in_fp8, format)]
         skeleton.config.quantization_config = _serving.quantization_config(format, ignored)
 
-    state, names = {}, aliases(module)
+    names = aliases(module)
+    state: Tensors = {}
     for name, x in tensors.items():
         if name in in_fp8:
-            parts = _serving.quantized_tensors(
-                in_fp8[name], _finite(name, x), format, skeleton.dtype
-            )
-            state.update({key: part.cpu() for key, part in parts.items()})
+            state |= _serving.quantized_tensors(name, _finite(name, x), format, skeleton.dtype)
             continue
         if name in params and x.is_floating_point():
             x = _finite(name, x.to(dtype or x.dtype))
@@ -92,7 +87,7 @@ def export(
             raise ValueError("export: transformers writes only on the first rank. Call it there.")
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
-    return kept
+    return reasons
 
 
 def _as_module(model: Any) -> Any:
@@ -133,7 +128,7 @@ def _checked(module: Any, params: Mapping[str, Tensor], buffers: Mapping[str, Te
         if x.shape != like.shape:
             raise ValueError(
                 f"export: {name!r} has shape {list(x.shape)}, but the model's has "
-                f"{list(like.shape)}. If it is a piece, unshard it first."
+                f"{list(like.shape)}. If it is a shard, unshard it first."
             )
         if x.is_meta:
             argument = "params" if name in expected else "buffers"
@@ -163,7 +158,7 @@ def _names_in_files(skeleton: Any, in_fp8: list[str], format: str) -> list[str]:
 
 def _check_free(path: Path) -> None:
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise FileExistsError(f"export: {path} exists. Choose a new or an empty folder.")
+        raise FileExistsError(f"export: {printable(path)} exists. Choose a new or an empty folder.")
 
 
 @contextlib.contextmanager
@@ -179,6 +174,6 @@ def _staged(path: Path) -> Iterator[Path]:
         folder.rename(path)  # which replaces a folder only if it is empty
         sync(path.parent)
     except SafetensorError as error:
-        raise OSError(f"export: cannot write {path}: {error}") from error
+        raise OSError(printable(f"export: cannot write {path}: {error}")) from error
     finally:
         shutil.rmtree(folder, ignore_errors=True)

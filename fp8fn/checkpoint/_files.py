@@ -1,6 +1,6 @@
-"""Pieces of tensors in safetensors files, with checksums that cover every byte.
+"""Shards of tensors in safetensors files, with checksums that cover every byte.
 
-Each file's header gives the offsets of its pieces as torch.distributed.checkpoint does, so that
+Each file's header gives the offsets of its shards as torch.distributed.checkpoint does, so that
 its `HuggingFaceStorageReader` can read the folder.
 """
 
@@ -15,9 +15,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from fp8fn._text import printable
 from fp8fn.checkpoint._folder import publish
-from fp8fn.checkpoint._leaves import Json, dtype_name
-from fp8fn.checkpoint._manifest import damaged
+from fp8fn.checkpoint._leaves import dtype_name
+from fp8fn.checkpoint._manifest import Json, damaged
 
 FILE_BYTES = 2**30  # also the most that a rank copies to the host at once, but for a larger tensor
 
@@ -44,11 +45,11 @@ def checksum(x: Tensor) -> int:
     return zlib.crc32(as_bytes(x).numpy().data) if x.numel() else 0
 
 
-def batches(pieces: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    """`pieces` in groups that each fill a file."""
+def batches(shards: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """`shards` in groups that each fill a file."""
     batch: dict[str, Tensor] = {}
     size = 0
-    for name, x in pieces.items():
+    for name, x in shards.items():
         if batch and size + x.nbytes > FILE_BYTES:
             yield batch
             batch, size = {}, 0
@@ -58,12 +59,12 @@ def batches(pieces: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
 
 
 def write(
-    file: Path, pieces: dict[str, Tensor], offsets: dict[str, list[int]]
+    file: Path, shards: dict[str, Tensor], offsets: dict[str, list[int]]
 ) -> tuple[Json, dict[str, int]]:
-    """Write a file durably. Returns its record for the manifest, and each piece's checksum."""
+    """Write a file durably. Returns its record for the manifest, and each shard's checksum."""
     stored, places, storages = {}, {}, set()
-    for name, piece in pieces.items():
-        x, offset = on_host(piece), offsets[name]
+    for name, shard in shards.items():
+        x, offset = on_host(shard), offsets[name]
         if dtype_name(x.dtype) not in _NATIVE_DTYPES:
             x, offset = as_bytes(x), [*offset, 0]
         storage = x.untyped_storage().data_ptr()
@@ -76,21 +77,21 @@ def write(
         try:
             save_file(stored, file, header)
         except SafetensorError as error:
-            raise OSError(f"save: cannot write {file}: {error}") from error
+            raise OSError(printable(f"save: cannot write {file}: {error}")) from error
         publish(file)
     record = {"bytes": file.stat().st_size, "header_crc32": _header_checksum(file)}
     return record, dict(zip(stored, checksums, strict=True))
 
 
 def read(file: Path, record: Json, checksums: dict[str, int]) -> Iterator[tuple[str, Tensor]]:
-    """The named pieces, as views of the mapped file. Damage is raised by the end of the loop."""
+    """The named shards, as views of the mapped file. Damage is raised by the end of the loop."""
     if _header_checksum(file) != record["header_crc32"]:
         raise damaged("load", file, "the checksum of its header is wrong")
     with safe_open(file, "pt") as opened, ThreadPoolExecutor(_CHECKSUM_THREADS) as pool:
-        pieces = {name: opened.get_tensor(name) for name in checksums}
-        found = pool.map(checksum, pieces.values())
-        yield from pieces.items()
-        for name, actual in zip(pieces, found, strict=True):
+        shards = {name: opened.get_tensor(name) for name in checksums}
+        found = pool.map(checksum, shards.values())
+        yield from shards.items()
+        for name, actual in zip(shards, found, strict=True):
             if actual != checksums[name]:
                 raise damaged("load", file, f"the checksum of {name!r} is wrong")
 

@@ -11,17 +11,16 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
+
 from fp8fn._checks import some
+from fp8fn._text import printable
 from fp8fn.checkpoint import _manifest
 from fp8fn.checkpoint._manifest import MANIFEST
 
 _SUBFOLDER = re.compile(r"pieces-[0-9a-f]{16}")
 # safetensors writes a file under a temporary name first.
 _OUR_FILE = re.compile(rf"rank-\d+-\d+\.safetensors|\.tmp\w{{6}}|{re.escape(MANIFEST)}")
-
-
-def file_name(rank: int, index: int) -> str:
-    return f"rank-{rank:05d}-{index:03d}.safetensors"
 
 
 def sync(path: Path) -> None:
@@ -47,39 +46,34 @@ def make_folders(path: Path) -> None:
         sync(folder.parent)
 
 
-class Draft:
+class Draft(contextlib.ExitStack):
     """A save in progress. Leaving the `with` block without a commit removes what it wrote."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        super().__init__()
+        self._path, self._committed = path, False
         self._folder = path / f"pieces-{secrets.token_hex(8)}"
-        self._stack = contextlib.ExitStack()
-        self._committed = False
-
-    def __enter__(self) -> "Draft":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
 
     def begin(self) -> str:
         """Claim the path, and return the name of the new subfolder. Only one rank calls this."""
         path = self._path
         if path.exists() and not path.is_dir():
-            raise FileExistsError(f"save: {path} is a file, but a checkpoint is a folder.")
+            raise FileExistsError(
+                f"save: {printable(path)} is a file, but a checkpoint is a folder."
+            )
         make_folders(path)
-        self._stack.enter_context(_locked(path))
-        if not (path / MANIFEST).exists():
-            if others := [repr(p.name) for p in sorted(path.iterdir()) if not _is_subfolder(p)]:
-                raise FileExistsError(
-                    f"save: {path} is not a checkpoint, and holds {some(others)}. Choose a new or "
-                    "an empty folder."
-                )
-            self._sweep(keep=None)
-        else:
+        self.enter_context(_locked(path))
+        if (path / MANIFEST).exists():
             with contextlib.suppress(OSError):  # a damaged one is replaced, but nothing goes early
-                self._sweep(keep=_manifest.parse("save", path)["folder"])
-        self._stack.callback(self._abandon)
+                _sweep(path, keep=_manifest.parse("save", path)["folder"])
+        elif others := [repr(p.name) for p in sorted(path.iterdir()) if not _is_subfolder(p)]:
+            raise FileExistsError(
+                f"save: {printable(path)} is not a checkpoint, and holds {some(others)}. Choose a "
+                "new or an empty folder."
+            )
+        else:
+            _sweep(path)
+        self.callback(self._abandon)
         self._folder.mkdir()
         return self._folder.name
 
@@ -91,17 +85,19 @@ class Draft:
             sync(path)
         self._committed = True  # before the rename, which an interrupt may follow at once
         staged.replace(self._path / MANIFEST)
-        self._sweep(keep=self._folder.name)
-
-    def _sweep(self, keep: str | None) -> None:
-        sync(self._path)  # the manifest that no longer needs them must be on the disk first
-        for folder in list(self._path.iterdir()):
-            if _is_subfolder(folder) and folder.name != keep:
-                _remove(folder)
+        _sweep(self._path, keep=self._folder.name)
 
     def _abandon(self) -> None:
         if not self._committed:
             _remove(self._folder)
+
+
+def _sweep(path: Path, keep: str | None = None) -> None:
+    """Remove the subfolders of saves, except `keep`."""
+    sync(path)  # the manifest that no longer needs them must be on the disk first
+    for folder in list(path.iterdir()):
+        if _is_subfolder(folder) and folder.name != keep:
+            _remove(folder)
 
 
 def _is_subfolder(path: Path) -> bool:
@@ -120,23 +116,20 @@ def _remove(folder: Path) -> None:
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
     """Keep out a second save, which would take this one's subfolder for debris."""
-    import fcntl  # `import fp8fn` must work where there is none
-
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = os.open(path, os.O_RDONLY)  # the folder itself, so there is no lock file
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        taken = False
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            taken = not filelock.lock_descriptor(descriptor, blocking=False)
+        if taken:
             raise OSError(
-                f"save: another process is saving to {path}. If it is a rank of this job, pass "
-                "the whole mesh."
-            ) from None
-        except OSError:
-            pass  # some network file systems have no locks
+                f"save: another process is saving to {printable(path)}. If it is a rank of this "
+                "job, pass the whole mesh."
+            )
         yield
     finally:
         with contextlib.suppress(OSError):  # a forked child may hold the descriptor too
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
+            filelock.unlock_descriptor(descriptor)
         os.close(descriptor)
 
 
@@ -148,8 +141,6 @@ def remove(path: _manifest.StrPath) -> None:
     path = Path(path)
     with _locked(path):
         (path / MANIFEST).unlink(missing_ok=True)
-        sync(path)
-        for folder in filter(_is_subfolder, list(path.iterdir())):
-            _remove(folder)
+        _sweep(path)
     with contextlib.suppress(OSError):
         path.rmdir()

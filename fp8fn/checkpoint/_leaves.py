@@ -1,7 +1,6 @@
 """A pytree as named leaves: what a checkpoint says about each, and the tensors that it stores."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,80 +9,67 @@ from torch import Tensor, nn
 from fp8fn._internals import key_name, torch_pytree
 from fp8fn._quantized import Quantized, check_quantized
 from fp8fn._state import ScaleState
+from fp8fn.checkpoint._manifest import Json
 from fp8fn.parallel._comm.mesh import AxisConstants
 from fp8fn.parallel._sharding.shard import check_blocks
 from fp8fn.parallel._sharding.specs import Leaf, match
 
-Json = dict[str, Any]
-
 _VALUES = (bool, int, float, str, type(None))
-_RESERVED = "__metadata__"  # by safetensors
 
 
-@dataclass(frozen=True)
-class Flat:
-    """A tree by name. A `Quantized` or a `ScaleState` has a record, and so has each stored part.
+class NamedLeaves:
+    """A tree by name, which joins the keys on the way to a leaf with slashes.
+
+    A `Quantized` or a `ScaleState` has a record, and so has each of its stored tensors.
 
     Attributes:
-        records: what the manifest says about each name, apart from shapes and pieces.
+        records: what the manifest says about each name, apart from shapes and shards.
         tensors: the tensors to store, sorted by name.
-        nodes: the leaves of the tree, in its order.
         entries: the names of the root's children, even of those that have no leaves.
     """
 
-    records: dict[str, Json]
-    tensors: dict[str, Leaf]
-    nodes: dict[str, Any]
-    entries: set[str]
-    unflatten: Callable[[list[Any]], Any]
+    def __init__(
+        self, where: str, argument: str, tree: Any, specs: Any, axes: list[AxisConstants]
+    ) -> None:
+        pairs, self._structure = torch_pytree.tree_flatten_with_path(
+            tree, lambda x: bool(_parts(x))
+        )
+        by_path = {leaf.path: leaf for leaf in match(where, argument, tree, specs, axes)[0]}
+        self._nodes = {_name(keys): node for keys, node in pairs}
+        self.records: dict[str, Json] = {}
+        paths = {"__metadata__": "the header of a safetensors file"}
+        for keys, node in pairs:
+            name, path = _name(keys), argument + torch_pytree.keystr(keys)
+            parts = [(f"{name}/{p}", f"{path}.{p}", getattr(node, p)) for p in _parts(node)]
+            for key, at, value in [(name, path, node), *parts]:
+                if key in paths:
+                    raise ValueError(f"{where}: {at} and {paths[key]} would both be named {key!r}.")
+                paths[key], self.records[key] = at, _record(where, at, value)
+        names = sorted(name for name, record in self.records.items() if record["kind"] == "tensor")
+        self.tensors = {name: by_path[paths[name]] for name in names}
+        children, _ = torch_pytree.tree_flatten_with_path(tree, lambda node: node is not tree)
+        self.entries = {_name(keys) for keys, _ in children}
 
     def rebuild(self, records: dict[str, Json], tensors: dict[str, Tensor]) -> Any:
         """The tree with these values and tensors."""
-        return self.unflatten([_node(*item, records, tensors) for item in self.nodes.items()])
+        nodes = [_node(name, like, records, tensors) for name, like in self._nodes.items()]
+        return self._structure.unflatten(nodes)
 
     def check_blocks(self, where: str, shapes: dict[str, list[int]]) -> None:
-        """With these whole shapes, no piece of a `Quantized` may end inside a block."""
-        for name, node in self.nodes.items():
+        """With these global shapes, no shard of a `Quantized` may end inside a block."""
+        for name, node in self._nodes.items():
             if isinstance(node, Quantized):
                 data = torch.empty(shapes[f"{name}/data"], device="meta")
-                whole = Leaf(repr(name), data, self.tensors[f"{name}/data"].layout)
-                check_blocks(where, replace(node, data=data), [whole])
-
-
-def flatten(where: str, argument: str, tree: Any, specs: Any, axes: list[AxisConstants]) -> Flat:
-    """`tree` by name. A name joins the keys on the way to a leaf with slashes."""
-    pairs, structure = torch_pytree.tree_flatten_with_path(tree, _is_leaf)
-    by_path = {leaf.path: leaf for leaf in match(where, argument, tree, specs, axes)[0]}
-    records: dict[str, Json] = {}
-    tensors, nodes, paths = {}, {}, {_RESERVED: "the header of a safetensors file"}
-
-    def add(name: str, path: str, node: Any) -> None:
-        if name in paths:
-            raise ValueError(f"{where}: {path} and {paths[name]} would both be named {name!r}.")
-        paths[name], records[name] = path, _record(where, path, node)
-        if isinstance(node, Tensor):
-            tensors[name] = by_path[path]
-        for part in _parts(node):
-            add(f"{name}/{part}", f"{path}.{part}", getattr(node, part))
-
-    for keys, node in pairs:
-        name = _name(keys)
-        add(name, argument + torch_pytree.keystr(keys), node)
-        nodes[name] = node
-    children, _ = torch_pytree.tree_flatten_with_path(tree, lambda node: node is not tree)
-    entries = {_name(keys) for keys, _ in children}
-    return Flat(records, dict(sorted(tensors.items())), nodes, entries, structure.unflatten)
+                full = Leaf(repr(name), data, self.tensors[f"{name}/data"].layout)
+                check_blocks(where, replace(node, data=data), [full])
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _is_leaf(node: Any) -> bool:
-    return isinstance(node, (Quantized, ScaleState))
-
-
 def _parts(node: Any) -> tuple[str, ...]:
+    """The attributes of a node that are stored as tensors."""
     if isinstance(node, Quantized):
         return "data", "scale"
     return ("bins",) if isinstance(node, ScaleState) else ()

@@ -8,17 +8,16 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from fp8fn._checks import some
+from fp8fn._text import printable
 from fp8fn.checkpoint import _files, _manifest
-from fp8fn.checkpoint._leaves import Flat, Json, flatten
-from fp8fn.checkpoint._manifest import StrPath
+from fp8fn.checkpoint._leaves import NamedLeaves
+from fp8fn.checkpoint._manifest import Json, StrPath
 from fp8fn.checkpoint._ranks import Ranks
 from fp8fn.parallel._sharding.shard import region
 
 Tree = TypeVar("Tree")
 Region = list[tuple[int, int]]
 Index = tuple[slice, ...]
-
-LISTED = 20  # the most leaves of one kind that an error names
 
 
 def load(
@@ -35,28 +34,28 @@ def load(
     lands on the device of its counterpart, or for a meta tensor on the mesh's device or the CPU.
     With `partial`, `like` may leave out children of the saved root, as `{"params": params}` does.
 
-    With a mesh, every rank calls this and gets its pieces, whichever mesh saved them. `like` holds
-    this rank's pieces, or else whole tensors throughout. A failure on one rank raises on all.
+    With a mesh, every rank calls this and gets its shards, whichever mesh saved them. `like` holds
+    this rank's shards, or else full tensors throughout. A failure on one rank raises on all.
 
     Raises:
         FileNotFoundError: no save to `path` has finished.
         OSError: a file is missing, truncated or altered.
         ValueError: `like` does not fit, or the format is newer than this release.
     """
-    ranks = Ranks("load", specs, mesh)
-    manifest = ranks.each(lambda: _manifest.read("load", Path(path)))
+    ranks, path = Ranks("load", specs, mesh), Path(path)
+    manifest = ranks.each(lambda: _manifest.read("load", path))
     if len(set(ranks.gather(manifest["folder"]))) > 1:
-        raise ValueError(f"load: the ranks found different checkpoints, this one at {path}.")
+        raise ValueError(f"load: the ranks found different checkpoints, such as {printable(path)}.")
 
     def read() -> Tree:
-        flat = flatten("load", "like", like, specs, ranks.axes)
-        _check_fit(Path(path), flat, manifest["leaves"], partial)
-        return flat.rebuild(manifest["leaves"], _read(Path(path), manifest, flat, ranks.device))
+        flat = NamedLeaves("load", "like", like, specs, ranks.axes)
+        _check_fit(path, flat, manifest["leaves"], partial)
+        return flat.rebuild(manifest["leaves"], _read(path, manifest, flat, ranks.device))
 
     return ranks.each(read)
 
 
-def _check_fit(path: Path, flat: Flat, saved: dict[str, Json], partial: bool) -> None:
+def _check_fit(path: Path, flat: NamedLeaves, saved: dict[str, Json], partial: bool) -> None:
     missing = [repr(name) for name in flat.records if name not in saved]
     extra = [name for name in saved if name not in flat.records]
     wanted = tuple(f"{entry}/" for entry in flat.entries)
@@ -66,20 +65,17 @@ def _check_fit(path: Path, flat: Flat, saved: dict[str, Json], partial: bool) ->
         "Only in the checkpoint": list(map(repr, inside if partial else extra)),
         "Different": _differences(flat, saved),
     }
-    if lines := [
-        f"  {title}: {some(names, LISTED)}." for title, names in problems.items() if names
-    ]:
+    if lines := [f"  {title}: {some(names, 20)}." for title, names in problems.items() if names]:
         if not partial and len(inside) < len(extra):
             lines.append("To leave out children of the saved root, pass partial=True.")
-        raise ValueError(
-            "\n".join([f"load: `like` does not fit the checkpoint at {path}.", *lines])
-        )
+        headline = f"load: `like` does not fit the checkpoint at {printable(path)}."
+        raise ValueError("\n".join([headline, *lines]))
     flat.check_blocks("load", {name: saved[name]["shape"] for name in flat.tensors})
 
 
-def _differences(flat: Flat, saved: dict[str, Json]) -> list[str]:
+def _differences(flat: NamedLeaves, saved: dict[str, Json]) -> list[str]:
     shapes = {name: list(leaf.tensor.shape) for name, leaf in flat.tensors.items()}
-    all_whole = all(saved[n].get("shape") == shape for n, shape in shapes.items() if n in saved)
+    all_full = all(saved[n].get("shape") == shape for n, shape in shapes.items() if n in saved)
     found = []
     for name, record in flat.records.items():
         if name not in saved or record["kind"] == saved[name]["kind"] == "value":
@@ -87,18 +83,18 @@ def _differences(flat: Flat, saved: dict[str, Json]) -> list[str]:
         stored = saved[name]
         if key := next((key for key in record if record[key] != stored.get(key)), None):
             found.append(f"{name!r} has {key} {record[key]} but was saved with {stored.get(key)}")
-        elif name in shapes and not all_whole:
-            shape, whole = shapes[name], stored["shape"]
+        elif name in shapes and not all_full:
+            shape, full = shapes[name], stored["shape"]
             layout = flat.tensors[name].layout
-            piece = [n for _, n in region(whole, layout)] if len(shape) == len(whole) else whole
-            if shape != piece:
-                cut = "" if piece == whole else f", of which this rank's piece is {piece}"
-                found.append(f"{name!r} has shape {shape} but was saved with {whole}{cut}")
+            shard = [n for _, n in region(full, layout)] if len(shape) == len(full) else full
+            if shape != shard:
+                note = "" if shard == full else f", of which this rank's shard is {shard}"
+                found.append(f"{name!r} has shape {shape} but was saved with {full}{note}")
     return found
 
 
-def _read(path: Path, manifest: Json, flat: Flat, device: torch.device) -> dict[str, Tensor]:
-    """This rank's pieces. Each file is opened once, and only for the pieces that overlap them."""
+def _read(path: Path, manifest: Json, flat: NamedLeaves, device: torch.device) -> dict[str, Tensor]:
+    """This rank's shards. Each file is opened once, and only for the shards that overlap them."""
     tensors = {}
     checksums: dict[str, dict[str, int]] = {}
     copies: dict[tuple[str, str], tuple[Index, Index]] = {}
@@ -108,13 +104,13 @@ def _read(path: Path, manifest: Json, flat: Flat, device: torch.device) -> dict[
         tensors[name] = torch.empty(
             [n for _, n in mine], dtype=like.dtype, device=device if like.is_meta else like.device
         )
-        for piece in record["pieces"]:
-            if overlap := _overlap(mine, list(zip(piece["offset"], piece["shape"], strict=True))):
-                checksums.setdefault(piece["file"], {})[name] = piece["crc32"]
-                copies[piece["file"], name] = overlap
+        for shard in record["pieces"]:
+            if overlap := _overlap(mine, list(zip(shard["offset"], shard["shape"], strict=True))):
+                checksums.setdefault(shard["file"], {})[name] = shard["crc32"]
+                copies[shard["file"], name] = overlap
     for file, wanted in checksums.items():
-        pieces = _files.read(path / manifest["folder"] / file, manifest["files"][file], wanted)
-        for name, stored in pieces:
+        shards = _files.read(path / manifest["folder"] / file, manifest["files"][file], wanted)
+        for name, stored in shards:
             target, (to, source) = tensors[name], copies[file, name]
             if stored.dtype != target.dtype:  # one that safetensors lacks
                 target = _files.as_bytes(target)

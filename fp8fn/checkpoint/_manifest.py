@@ -6,8 +6,9 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from fp8fn.checkpoint._leaves import Json
+from fp8fn._text import printable
 
+Json = dict[str, Any]
 StrPath = str | os.PathLike[str]
 
 MANIFEST = "fp8fn-checkpoint.json"
@@ -34,15 +35,9 @@ def read_metadata(path: StrPath) -> dict[str, Any]:
     return read("read_metadata", Path(path))["metadata"]
 
 
-def encode(folder: str, files: Json, leaves: Json, metadata: Json) -> bytes:
-    """The bytes of a manifest."""
-    body = {
-        "version": VERSION,
-        "metadata": metadata,
-        "folder": folder,
-        "files": files,
-        "leaves": leaves,
-    }
+def encode(**body: Any) -> bytes:
+    """The bytes of a manifest with these keys, its version and its checksum."""
+    body = {"version": VERSION, **body}
     return json.dumps({**body, "crc32": checksum(body)}).encode() + b"\n"
 
 
@@ -62,7 +57,8 @@ def parse(where: str, path: Path) -> Json:
     file = path / MANIFEST
     if not file.is_file():
         reason = f"it has no {MANIFEST}" if path.is_dir() else "there is no such folder"
-        raise FileNotFoundError(f"{where}: {path} is not a complete checkpoint: {reason}.")
+        message = f"{where}: {path} is not a complete checkpoint: {reason}."
+        raise FileNotFoundError(printable(message))
     try:
         manifest = json.loads(file.read_bytes())
         newer = manifest["version"] > VERSION
@@ -70,8 +66,8 @@ def parse(where: str, path: Path) -> Json:
         raise damaged(where, file, "it is not the JSON of a manifest") from None
     if newer:
         raise ValueError(
-            f"{where}: {file} has format version {manifest['version']}, but this fp8fn knows "
-            f"versions up to {VERSION}. Upgrade fp8fn."
+            f"{where}: {printable(file)} has format version {manifest['version']}, but this fp8fn "
+            f"knows versions up to {VERSION}. Upgrade fp8fn."
         )
     if manifest.pop("crc32", None) != checksum(manifest):
         raise damaged(where, file, "its checksum is wrong")
@@ -88,4 +84,4 @@ def check_sizes(where: str, folder: Path, files: Json) -> None:
 
 
 def damaged(where: str, file: Path, reason: str) -> OSError:
-    return OSError(f"{where}: {file} is damaged: {reason}.")
+    return OSError(printable(f"{where}: {file} is damaged: {reason}."))

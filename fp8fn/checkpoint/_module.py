@@ -1,4 +1,4 @@
-"""The tensors of a module by name, and this rank's pieces of them."""
+"""The tensors of a module by name, and this rank's shards of them."""
 
 from typing import Any
 
@@ -27,8 +27,8 @@ def persistent_buffers(module: nn.Module) -> Tensors:
     return {name: x for name, x in module.named_buffers() if id(x) in stored}
 
 
-class Cutter:
-    """Takes this rank's piece of each whole parameter. Buffers are not cut."""
+class Sharder:
+    """Takes this rank's shard of each full parameter of `module`. Buffers are replicated."""
 
     def __init__(self, where: str, module: nn.Module, specs: Any, mesh: Any) -> None:
         if not isinstance(module, nn.Module):
@@ -37,9 +37,9 @@ class Cutter:
         leaves, _ = match(where, "params", params, specs, ranks.axes)
         layouts = {id(leaf.tensor): leaf.layout for leaf in leaves}
         self._regions = {name: region(x.shape, layouts[id(x)]) for name, x in params.items()}
-        self._device = ranks.device
+        self.where, self.module, self._device = where, module, ranks.device
 
-    def piece(self, name: str, whole: Tensor, dtype: torch.dtype) -> Tensor:
-        """A copy, which does not keep `whole` alive."""
-        view = whole[tuple(slice(start, start + n) for start, n in self._regions.get(name, ()))]
+    def shard(self, name: str, full: Tensor, dtype: torch.dtype) -> Tensor:
+        """A copy, which does not keep `full` alive."""
+        view = full[tuple(slice(start, start + n) for start, n in self._regions.get(name, ()))]
         return view.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)

@@ -30,7 +30,7 @@ class Ranks:
 
     def __init__(self, where: str, specs: Any, mesh: DeviceMesh | None) -> None:
         if mesh is None and specs is not None:
-            raise ValueError(f"{where}: specs need their mesh. For whole tensors, pass neither.")
+            raise ValueError(f"{where}: specs need their mesh. For full tensors, pass neither.")
         self.axes = [] if mesh is None else axes_of(where, mesh)
         self.device = torch.device("cpu" if mesh is None else mesh.device_type)
         self.rank, self.size = position(self.axes)

@@ -8,10 +8,11 @@ from typing import Any
 from torch.distributed.device_mesh import DeviceMesh
 
 from fp8fn._checks import some
+from fp8fn._text import printable
 from fp8fn.checkpoint import _files, _manifest
-from fp8fn.checkpoint._folder import Draft, file_name, sync
-from fp8fn.checkpoint._leaves import Flat, Json, flatten
-from fp8fn.checkpoint._manifest import StrPath
+from fp8fn.checkpoint._folder import Draft, sync
+from fp8fn.checkpoint._leaves import NamedLeaves
+from fp8fn.checkpoint._manifest import Json, StrPath
 from fp8fn.checkpoint._ranks import Ranks, position
 from fp8fn.parallel._sharding.shard import region, whole_shapes
 from fp8fn.parallel._sharding.specs import omitted
@@ -33,25 +34,25 @@ def save(
     leaves may be tensors, `Quantized`, `ScaleState`, bool, int, float, str and None. `metadata` is
     stored as JSON, for `read_metadata`.
 
-    With a mesh, every rank calls this with its pieces, and all must see the same `path`. Replicas
+    With a mesh, every rank calls this with its shards, and all must see the same `path`. Replicas
     must be equal, and are written once. The first rank's `metadata` is kept. If the save fails on
     one rank, it raises on all.
     """
     ranks = Ranks("save", specs, mesh)
     flat, notes = ranks.each(lambda: (_flatten(tree, specs, ranks), _as_json(metadata)))
-    cuts = {name: [[a[0] for a in dim] for dim in x.layout] for name, x in flat.tensors.items()}
-    _check_alike(ranks, {name: [record, cuts.get(name)] for name, record in flat.records.items()})
-    shapes = ranks.each(lambda: _whole_shapes(flat, mesh))
+    axes = {name: [[a[0] for a in dim] for dim in x.layout] for name, x in flat.tensors.items()}
+    _check_alike(ranks, {name: [record, axes.get(name)] for name, record in flat.records.items()})
+    shapes = ranks.each(lambda: _global_shapes(flat, mesh))
     _check_alike(ranks, shapes)
 
     with Draft(Path(path)) as draft:
         folder = Path(path) / ranks.first(draft.begin)
         reports = ranks.gather(ranks.each(lambda: _write(folder, flat, shapes, ranks)))
-        ranks.first(lambda: draft.commit(_describe(folder, flat, shapes, reports, notes)))
+        ranks.first(lambda: draft.commit(_manifest_of(folder, flat, shapes, reports, notes)))
 
 
-def _flatten(tree: Any, specs: Any, ranks: Ranks) -> Flat:
-    flat = flatten("save", "tree", tree, specs, ranks.axes)
+def _flatten(tree: Any, specs: Any, ranks: Ranks) -> NamedLeaves:
+    flat = NamedLeaves("save", "tree", tree, specs, ranks.axes)
     if empty := [leaf.path for leaf in flat.tensors.values() if leaf.tensor.is_meta]:
         raise ValueError(f"save: these are on the meta device, without values: {some(empty)}.")
     return flat
@@ -74,27 +75,27 @@ def _check_alike(ranks: Ranks, facts: Json) -> None:
     differing = [n for n in names if len({json.dumps(theirs.get(n)) for theirs in everyone}) > 1]
     raise ValueError(
         f"save: the ranks disagree about {some(map(repr, differing))}. They must pass the same "
-        "structure, specs, dtypes and Python values, and the same lengths in dims that are not cut."
+        "structure, specs, dtypes and Python values, and the same lengths in unsharded dims."
     )
 
 
-def _whole_shapes(flat: Flat, mesh: DeviceMesh | None) -> Shapes:
+def _global_shapes(flat: NamedLeaves, mesh: DeviceMesh | None) -> Shapes:
     if mesh is None:
         return {name: list(leaf.tensor.shape) for name, leaf in flat.tensors.items()}
-    wholes = whole_shapes("save", list(flat.tensors.values()), mesh)
-    shapes = dict(zip(flat.tensors, wholes, strict=True))
+    found = whole_shapes("save", list(flat.tensors.values()), mesh)
+    shapes = dict(zip(flat.tensors, found, strict=True))
     flat.check_blocks("save", shapes)
     return shapes
 
 
-def _write(folder: Path, flat: Flat, shapes: Shapes, ranks: Ranks) -> Json:
-    """Write this rank's share. Returns its files, and every piece it holds, written or not."""
+def _write(folder: Path, flat: NamedLeaves, shapes: Shapes, ranks: Ranks) -> Json:
+    """Write this rank's share. Returns its files, and every shard it holds, written or not."""
     if not folder.is_dir():
         raise FileNotFoundError(
-            f"save: rank {ranks.rank} cannot see {folder}, which rank 0 made. All ranks must pass "
-            "the same path, on a file system that they share."
+            f"save: rank {ranks.rank} cannot see {printable(folder)}, which rank 0 made. All ranks "
+            "must pass the same path, on a file system that they share."
         )
-    pieces: dict[str, Json] = {}
+    shards: dict[str, Json] = {}
     mine, files = {}, {}
     for turn, (name, leaf) in enumerate(flat.tensors.items()):
         x, offset = leaf.tensor, [start for start, _ in region(shapes[name], leaf.layout)]
@@ -102,36 +103,38 @@ def _write(folder: Path, flat: Flat, shapes: Shapes, ranks: Ranks) -> Json:
             x = x.new_empty(shapes[name])  # nobody holds any of it, but its name is in a file
         elif x.numel() == 0:
             continue
-        pieces[name] = {"offset": offset, "shape": list(x.shape)}
+        shards[name] = {"offset": offset, "shape": list(x.shape)}
         replica, replicas = position(omitted(leaf.layout, ranks.axes))
         if replica == turn % replicas or x.numel() == 0:  # replicas take turns
             mine[name] = x
         else:
-            pieces[name]["crc32"] = _files.checksum(_files.on_host(x))
-    offsets = {name: pieces[name]["offset"] for name in mine}
+            shards[name]["crc32"] = _files.checksum(_files.on_host(x))
+    offsets = {name: shards[name]["offset"] for name in mine}
     for index, batch in enumerate(_files.batches(mine)):
-        file = file_name(ranks.rank, index)
+        file = f"rank-{ranks.rank:05d}-{index:03d}.safetensors"
         files[file], checksums = _files.write(folder / file, batch, offsets)
         for name, checksum in checksums.items():
-            pieces[name].update(file=file, crc32=checksum)
+            shards[name].update(file=file, crc32=checksum)
     sync(folder)
-    return {"files": files, "pieces": pieces}
+    return {"files": files, "pieces": shards}
 
 
-def _describe(folder: Path, flat: Flat, shapes: Shapes, reports: list[Json], notes: Json) -> bytes:
+def _manifest_of(
+    folder: Path, flat: NamedLeaves, shapes: Shapes, reports: list[Json], notes: Json
+) -> bytes:
     """The manifest, once it is clear that the files hold all that the ranks hold."""
     files = {name: record for report in reports for name, record in report["files"].items()}
     _manifest.check_sizes("save", folder, files)
     leaves, differing = dict(flat.records), []
     for name, shape in shapes.items():
         held = [report["pieces"][name] for report in reports if name in report["pieces"]]
-        written = [piece for piece in held if "file" in piece]
-        if len({(*piece["offset"], piece["crc32"]) for piece in held}) != len(written):
+        written = [shard for shard in held if "file" in shard]
+        if len({(*shard["offset"], shard["crc32"]) for shard in held}) != len(written):
             differing.append(flat.tensors[name].path)
         leaves[name] = {**leaves[name], "shape": shape, "pieces": written}
     if differing:
         raise ValueError(
             f"save: the specs say that ranks hold copies of {some(differing)}, but the copies "
-            "differ. To keep each rank's own tensor, give it a first dim of 1 that all axes cut."
+            "differ. To keep each rank's own tensor, give it a first dim of 1 sharded on all axes."
         )
-    return _manifest.encode(folder.name, files, leaves, notes)
+    return _manifest.encode(metadata=notes, folder=folder.name, files=files, leaves=leaves)

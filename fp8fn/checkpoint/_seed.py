@@ -12,17 +12,17 @@ from torch.distributed.device_mesh import DeviceMesh
 from fp8fn._checks import some
 from fp8fn._internals import TorchDispatchMode, reset_method, torch_pytree
 from fp8fn._model.skeleton import real_buffers, weightless_copy
-from fp8fn.checkpoint._module import Cutter, Tensors
+from fp8fn.checkpoint._module import Sharder, Tensors
 
 
 def from_seed(
     module: nn.Module, seed: int, specs: Any = None, mesh: DeviceMesh | None = None
 ) -> tuple[Tensors, Tensors]:
-    """This rank's pieces of new parameters for `module`, and its whole buffers.
+    """This rank's shards of new parameters for `module`, and its buffers.
 
     `module` may be on the meta device. It is not changed, nor is the global random state. Each
     tensor is made on the CPU by the module's own initialisers, `reset_parameters` and transformers'
-    `_init_weights`, so the values are the same on every mesh. A rank holds its pieces and one whole
+    `_init_weights`, so the values are the same on every mesh. A rank holds its shards and one full
     tensor at most, and nothing is sent. Buffers that have values keep them.
 
     >>> params, buffers = from_seed(nn.LayerNorm(2, device="meta"), 0)
@@ -31,9 +31,9 @@ def from_seed(
     """
     if not isinstance(seed, int):
         raise TypeError(f"from_seed: seed must be an integer, not {type(seed).__name__}.")
-    cutter = Cutter("from_seed", module, specs, mesh)
-    params = initialize("from_seed", module, dict(module.named_parameters()), cutter, seed)
-    return params, complete_buffers("from_seed", module, {}, cutter, seed)
+    sharder = Sharder("from_seed", module, specs, mesh)
+    params = _initialize(sharder, dict(module.named_parameters()), seed)
+    return params, complete_buffers(sharder, {}, seed)
 
 
 def rebuild_buffers(module: nn.Module, stored: Tensors) -> Tensors:
@@ -41,50 +41,46 @@ def rebuild_buffers(module: nn.Module, stored: Tensors) -> Tensors:
 
     So a checkpoint needs only the persistent ones, and outlives changes to the rest.
     """
-    where = "rebuild_buffers"
-    return complete_buffers(where, module, dict(stored), Cutter(where, module, None, None))
+    return complete_buffers(Sharder("rebuild_buffers", module, None, None), dict(stored))
 
 
-def complete_buffers(
-    where: str, module: nn.Module, known: Tensors, cutter: Cutter, seed: int = 0
-) -> Tensors:
+def complete_buffers(sharder: Sharder, known: Tensors, seed: int = 0) -> Tensors:
     """All buffers: the `known` ones, then those with values, and the others from initialisers."""
-    rest = {name: x for name, x in real_buffers(module).items() if name not in known}
+    rest = {name: x for name, x in real_buffers(sharder.module).items() if name not in known}
     empty = {name: x for name, x in rest.items() if x.is_meta}
-    buffers = {name: cutter.piece(name, x, x.dtype) for name, x in rest.items() if not x.is_meta}
-    buffers |= known | initialize(where, module, empty, cutter, seed)
-    return {name: buffers[name] for name, _ in module.named_buffers()}
+    buffers = {name: sharder.shard(name, x, x.dtype) for name, x in rest.items() if not x.is_meta}
+    buffers |= known | _initialize(sharder, empty, seed)
+    return {name: buffers[name] for name, _ in sharder.module.named_buffers()}
 
 
-def initialize(
-    where: str, module: nn.Module, wanted: Tensors, cutter: Cutter, seed: int
-) -> Tensors:
-    """Pieces of the `wanted` tensors. Each has a random stream of its own."""
-    skeleton, pieces = weightless_copy(module), {}
+def _initialize(sharder: Sharder, wanted: Tensors, seed: int) -> Tensors:
+    """Shards of the `wanted` tensors. Each has a random stream of its own."""
+    where, module = sharder.where, sharder.module
+    skeleton, shards = weightless_copy(module), {}
     # The CPU generator reads 32 bits of a seed. Counting keeps a model's streams distinct.
     first = int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:4])
     names = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
     streams = {name: first + index for index, name in enumerate(names)}
     for name, like in wanted.items():
         try:
-            whole = _whole(skeleton, name, like, streams[name])
+            full = _full_tensor(skeleton, name, like, streams[name])
         except Exception as error:
             raise ValueError(
                 f"{where}: cannot fill {name!r}. Its initialiser ran with all other tensors on the "
                 f"meta device, and raised {type(error).__name__}: {error}"
             ) from error
-        if whole is not None:
-            pieces[name] = cutter.piece(name, whole, like.dtype)
-        del whole
-    if unfilled := [repr(name) for name in wanted if name not in pieces]:
+        if full is not None:
+            shards[name] = sharder.shard(name, full, like.dtype)
+        del full
+    if unfilled := [repr(name) for name in wanted if name not in shards]:
         raise ValueError(
             f"{where}: no initialiser fills {some(unfilled, 20)}. Give the module that holds each "
             "a reset_parameters method that sets all of it."
         )
-    return pieces
+    return shards
 
 
-def _whole(skeleton: nn.Module, name: str, like: Tensor, stream: int) -> Tensor | None:
+def _full_tensor(skeleton: nn.Module, name: str, like: Tensor, stream: int) -> Tensor | None:
     """The tensor, or None if the initialisers leave any of it unwritten."""
     if like.is_floating_point() or like.is_complex():
         x = _run(skeleton, name, like, stream, torch.nan)
@@ -99,7 +95,7 @@ def _run(skeleton: nn.Module, name: str, like: Tensor, stream: int, fill: float)
     """What the initialisers make of a tensor full of `fill`, the only real one in `skeleton`."""
     prefix, _, slot = name.rpartition(".")
     owner = skeleton.get_submodule(prefix)
-    hollow = getattr(owner, slot)
+    placeholder = getattr(owner, slot)
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(stream)
         x = torch.full(like.shape, fill, dtype=like.dtype)
@@ -108,7 +104,7 @@ def _run(skeleton: nn.Module, name: str, like: Tensor, stream: int, fill: float)
             for initialiser in _initialisers(skeleton, prefix):
                 initialiser()
     x = getattr(owner, slot).detach()
-    setattr(owner, slot, hollow)
+    setattr(owner, slot, placeholder)
     if x.is_meta or x.shape != like.shape:
         raise ValueError(f"it was replaced by a tensor of shape {list(x.shape)} on {x.device}")
     return x

@@ -23,8 +23,8 @@ _FUSED = (
 )
 
 
-def choose_layers(model: Any, format: str, skip: Globs) -> dict[str, str | None]:
-    """For each linear layer, why it stays in high precision, or None if it is stored in FP8."""
+def choose_layers(model: Any, format: str, skip: Globs) -> tuple[list[str], dict[str, str]]:
+    """The names of the weights to store in FP8, and why each other linear layer is not."""
     if experts := [n for n, x in model.named_parameters() if x.ndim > 2 and "expert" in n]:
         raise ValueError(
             f"export: stacked experts such as {experts[0]!r} cannot be written as {format}. Use "
@@ -62,38 +62,37 @@ def choose_layers(model: Any, format: str, skip: Globs) -> dict[str, str | None]
             f"export: as {format}, no layer of {type(model).__name__} would be in FP8: "
             f"{examples}. Use another format."
         )
-    return reasons
+    in_fp8 = [f"{name}.weight" for name, why in reasons.items() if not why]
+    return in_fp8, {name: why for name, why in reasons.items() if why}
 
 
 def _dragged_along(reasons: dict[str, str | None]) -> dict[str, str]:
     """Layers that loaders cannot treat differently from one that stays in high precision."""
-    kept = [name for name, reason in reasons.items() if reason]
+    ignored = [name for name, reason in reasons.items() if reason]
     dragged = {}
     for name in [name for name, reason in reasons.items() if not reason]:
         own = name.rpartition(".")[2]
         group = [name.removesuffix(own) + n for group in _FUSED if own in group for n in group]
         if other := next((n for n in group if reasons.get(n)), None):
             dragged[name] = f"loaders fuse it with {other}"
-        elif other := next((n for n in kept if name.endswith(n)), None):
+        elif other := next((n for n in ignored if name.endswith(n)), None):
             dragged[name] = f"loaders match it by the name {other}"
     return dragged
 
 
-def quantized_tensors(
-    layer: str, weight: Tensor, format: str, dtype: torch.dtype
-) -> dict[str, Any]:
-    """What the files hold for one layer's weight, in a model of `dtype`."""
+def quantized_tensors(name: str, weight: Tensor, format: str, dtype: torch.dtype) -> dict[str, Any]:
+    """What the files hold for the weight of this name, in a model of `dtype`."""
     weight = weight.float()
     if format == FINE_GRAINED:
         q = quantize(weight, block=(_TILE, _TILE))
-        return {f"{layer}.weight": q.data, f"{layer}.weight_scale_inv": q.scale}
+        return {name: q.data.cpu(), f"{name}_scale_inv": q.scale.cpu()}
     # Loaders hold this scale in the model's dtype, so it is rounded before the data depends on it.
     scale = quantize(weight, block=(1, -1)).scale.clamp_min(torch.finfo(dtype).tiny).to(dtype)
     q = quantize(weight, block=(1, -1), scale=scale)
-    return {f"{layer}.weight": q.data, f"{layer}.weight_scale": scale}
+    return {name: q.data.cpu(), f"{name}_scale": scale.cpu()}
 
 
-def quantization_config(format: str, kept: list[str]) -> dict[str, Any]:
+def quantization_config(format: str, ignored: list[str]) -> dict[str, Any]:
     """The entry of config.json that tells loaders the layout."""
     if format == FINE_GRAINED:
         return {
@@ -101,8 +100,8 @@ def quantization_config(format: str, kept: list[str]) -> dict[str, Any]:
             "fmt": "e4m3",
             "activation_scheme": "dynamic",
             "weight_block_size": [_TILE, _TILE],
-            "modules_to_not_convert": kept,  # for transformers
-            "ignored_layers": kept,  # for vLLM
+            "modules_to_not_convert": ignored,  # for transformers
+            "ignored_layers": ignored,  # for vLLM
         }
     fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
     group = {
@@ -115,5 +114,5 @@ def quantization_config(format: str, kept: list[str]) -> dict[str, Any]:
         "format": "float-quantized",
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
-        "ignore": kept,
+        "ignore": ignored,
     }

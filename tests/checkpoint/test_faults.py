@@ -1,6 +1,7 @@
 """Kills, full disks, damage and other people's files."""
 
 import errno
+import fcntl
 import itertools
 import os
 import re
@@ -11,7 +12,16 @@ import signal
 import pytest
 import torch
 
-from fp8fn.checkpoint import _files, is_complete, load, read_metadata, save
+from fp8fn.checkpoint import (
+    _files,
+    export,
+    from_pretrained,
+    is_complete,
+    load,
+    read_metadata,
+    remove,
+    save,
+)
 from tests.checkpoint.trees import assert_identical, listing
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -163,11 +173,49 @@ def test_files_put_into_a_checkpoint_survive_the_next_save(tmp_path):
 
 
 def test_second_save_at_the_same_time_is_refused(tmp_path, monkeypatch):
-    def write(*args, real=_files.write):
+    def fsync(_):
         with pytest.raises(OSError, match="another process is saving"):
             save(tmp_path, {})
-        return real(*args)
 
-    monkeypatch.setattr(_files, "write", write)
+    monkeypatch.setattr(os, "fsync", fsync)
     save(tmp_path, tree(1))
     assert_identical(load(tmp_path, tree(0)), tree(1))
+
+
+def test_folder_that_another_release_has_locked_is_left_alone(tmp_path):
+    save(tmp_path, tree(1))
+    before, descriptor = listing(tmp_path), os.open(tmp_path, os.O_RDONLY)
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    for change in (remove, lambda path: save(path, tree(2))):
+        with pytest.raises(OSError, match="another process is saving"):
+            change(tmp_path)
+    assert listing(tmp_path) == before
+    os.close(descriptor)
+    remove(tmp_path)
+    assert not tmp_path.exists()
+
+
+def test_file_system_without_locks_still_takes_a_save(tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    save(tmp_path, tree(1))
+    assert_identical(load(tmp_path, tree(0)), tree(1))
+
+
+@pytest.mark.parametrize(
+    "fail",
+    [
+        lambda path: load(path, {}),
+        lambda path: load(path / "saved", {}),
+        lambda path: save(path, {}),
+        lambda path: export(path, None, {}),
+        lambda path: from_pretrained(torch.nn.Linear(1, 1), path),
+    ],
+)
+def test_error_shows_a_path_with_escape_codes_as_text(tmp_path, fail):
+    path = tmp_path / "é\x1b[2J\u202e"
+    save(path / "saved", tree(1))
+    with pytest.raises((OSError, ValueError), match=re.escape(r"é\x1b[2J\u202e")):
+        fail(path)
