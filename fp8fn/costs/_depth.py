@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from fp8fn.costs._gpus import GPU
-from fp8fn.costs._trace import Cost, Run, cost_of
+from fp8fn.costs._trace import Cost, Graph, cost_of
 
 _SHALLOW = 2  # the first block and the last differ from those between, on a mesh
 _SUMS = ("flops", "fp8_flops", "traffic", "wire", "kernels")
@@ -40,48 +40,50 @@ def like_blocks(module: Any, *selections: set[str]) -> str | None:
     return lists[0] if all(other == first for other in others) else None
 
 
-def cost_of_step(step: Callable[[], Run], module: Any, blocks: str | None, gpu: GPU) -> Cost:
+def cost_of_step(step: Callable[[], Graph], module: Any, blocks: str | None, gpu: GPU) -> Cost:
     """The cost of `step`, which runs `module` as it finds it and returns the loss first."""
     if blocks is None:
         return cost_of(step(), gpu)
-    whole, runs = module.get_submodule(blocks), []
+    all_blocks, graphs = module.get_submodule(blocks), []
     try:
         for depth in (_SHALLOW, _SHALLOW + 1):
-            module.set_submodule(blocks, whole[:depth])
-            runs.append(step())
+            module.set_submodule(blocks, all_blocks[:depth])
+            graphs.append(step())
     finally:
-        module.set_submodule(blocks, whole)
+        module.set_submodule(blocks, all_blocks)
 
     def extend(shallow: Any, deeper: Any) -> Any:
-        return shallow + (deeper - shallow) * (len(whole) - _SHALLOW)
+        return shallow + (deeper - shallow) * (len(all_blocks) - _SHALLOW)
 
-    a, b = (cost_of(run, gpu) for run in runs)
+    a, b = (cost_of(graph, gpu) for graph in graphs)
     return Cost(
         **{name: extend(getattr(a, name), getattr(b, name)) for name in _SUMS},
-        peak_memory=max(map(extend, *_peaks(*runs))),
+        peak_memory=max(map(extend, *_peaks(*graphs))),
         times={name: max(extend(a.times[name], b.times[name]), 0.0) for name in a.times},
     )
 
 
-def _peaks(shallow: Run, deeper: Run) -> list[tuple[int, int]]:
-    """For each run, the peak until the last block's backward is done, and from the first one's on.
+def _peaks(shallow: Graph, deeper: Graph) -> list[tuple[int, int]]:
+    """For each graph, the peaks until the last block's backward ends, and from the first one's on.
 
     One grows with depth as activations do and the other as gradients do, so either may come to be
     the larger. Between them, memory changes by the same amount with each block.
     """
-    backward = [sum(k.flops for k in run.kernels[_turn(run) :]) for run in (shallow, deeper)]
+    backward = [
+        sum(k.flops for k in graph.kernels[_end_of_forward(graph) :]) for graph in (shallow, deeper)
+    ]
     block = backward[1] - backward[0]
     peaks = []
-    for run, blocks_between in ((shallow, 0), (deeper, 1)):
-        flops = [kernel.flops for kernel in run.kernels]
+    for graph, blocks_between in ((shallow, 0), (deeper, 1)):
+        flops = [kernel.flops for kernel in graph.kernels]
         left = list(itertools.accumulate(reversed(flops), initial=0))[::-1]
-        pairs = list(zip(run.held, left, strict=True))
-        early = max(held for held, rest in pairs if rest > block * (1 + blocks_between))
-        peaks.append((early, max(held for held, rest in pairs if rest <= block)))
+        pairs = list(zip(graph.live, left, strict=True))
+        early = max(live for live, rest in pairs if rest > block * (1 + blocks_between))
+        peaks.append((early, max(live for live, rest in pairs if rest <= block)))
     return peaks
 
 
-def _turn(run: Run) -> int:
+def _end_of_forward(graph: Graph) -> int:
     """The index of the kernel that finishes the loss."""
-    loss = run.results[0]
-    return max(i for i, k in enumerate(run.kernels) if any(w.buffer is loss for w in k.writes))
+    loss = graph.results[0]
+    return max(i for i, k in enumerate(graph.kernels) if any(w.buffer is loss for w in k.writes))

@@ -28,7 +28,7 @@ from fp8fn._state import update_state
 from fp8fn.costs import _depth
 from fp8fn.costs._gpus import GPU, resolve_gpu, target_for
 from fp8fn.costs._layers import check_counts, too_small
-from fp8fn.costs._trace import Cost, Run, run
+from fp8fn.costs._trace import Cost, Graph, record
 from fp8fn.kernels import targets
 from fp8fn.parallel import P, Parallelized
 
@@ -97,32 +97,32 @@ def estimate(
     parallel.check_mesh(module, plan=None, **sizes)
     chosen = Selection.of(*select(module, recipe, skip, remat))
     blocks = _depth.like_blocks(module, set(chosen.left_out), set(chosen.recomputed))
-    copy = traceable(module)
+    copy = _traceable(module)
     tokens = torch.empty(-(-batch_size // dp), seq_len, dtype=torch.long, device="meta")
 
-    def step(mesh: Any, recipe: Recipe, chunked: bool) -> Run:
-        names = dict(copy.named_modules())
-        options: dict[str, Any] = {
-            "skip": [name for name in chosen.left_out if name in names],
-            "remat": [name for name in chosen.recomputed if name in names],
-            "training": True,
-        }
-        if mesh is None:
-            model = transform(copy, recipe, **options)
-        else:
-            model = parallel.parallelize(copy, mesh, recipe, **options)
-        if chunked:
-            with contextlib.suppress(NotImplementedError):  # its logits are not its head's result
-                return _run_step(model, tokens, gpu, chunked=True)
-        return _run_step(model, tokens, gpu, chunked=False)
+    def cost(mesh: Any, recipe: Recipe, *, chunked: bool) -> Cost:
+        def step() -> Graph:
+            names = dict(copy.named_modules())
+            options: dict[str, Any] = {
+                "skip": [name for name in chosen.left_out if name in names],
+                "remat": [name for name in chosen.recomputed if name in names],
+            }
+            if mesh is None:
+                model = transform(copy, recipe, training=True, **options)
+            else:
+                model = parallel.parallelize(copy, mesh, recipe, training=True, **options)
+            if chunked:
+                with contextlib.suppress(NotImplementedError):  # its logits are not its head's
+                    return _record_step(model, tokens, gpu, chunked=True)
+            return _record_step(model, tokens, gpu, chunked=False)
+
+        found = _depth.cost_of_step(step, copy, blocks, gpu)
+        # Launches run ahead of the GPU, so the host costs only what it takes beyond the GPU's time.
+        host = max(found.kernels * gpu.host_latency - found.seconds, 0.0)
+        return dataclasses.replace(found, times=found.times | {"host": host})
 
     with _fake_mesh(sizes) as mesh, _masks_as_when_compiled():
-        fp8, bf16 = (
-            _with_host(
-                _depth.cost_of_step(functools.partial(step, mesh, *how), copy, blocks, gpu), gpu
-            )
-            for how in ((recipe, True), (Recipe.named("none"), False))
-        )
+        fp8, bf16 = cost(mesh, recipe, chunked=True), cost(mesh, resolve("none"), chunked=False)
     with targets.assume(target_for(gpu)):
         kernels = describe_kernels(recipe, "meta")
     small = too_small(module, recipe, tokens=-(-tokens.numel() // cp), gpu=gpu, tp=tp)
@@ -130,13 +130,7 @@ def estimate(
     return Estimate(gpu=gpu, kernels=kernels, fp8=fp8, bf16=bf16, too_small=tuple(small))
 
 
-def _with_host(cost: Cost, gpu: GPU) -> Cost:
-    """Launches run ahead of the GPU, so the host costs only what it takes beyond the GPU's time."""
-    waiting = max(cost.kernels * gpu.host_latency - cost.seconds, 0.0)
-    return dataclasses.replace(cost, times=cost.times | {"host": waiting})
-
-
-def traceable(module: Any) -> Any:
+def _traceable(module: Any) -> Any:
     """A copy on the meta device."""
     import transformers
 
@@ -193,7 +187,7 @@ def _fake_mesh(sizes: dict[str, int]) -> Iterator[Any]:
         sys.excepthook = hook
 
 
-def _run_step(model: Transformed, tokens: Tensor, gpu: GPU, *, chunked: bool) -> Run:
+def _record_step(model: Transformed, tokens: Tensor, gpu: GPU, *, chunked: bool) -> Graph:
     (params, state), optimizer = model.init(), optim.adamw()
     frozen = {name: params.pop(name) for name in model.frozen}
     # Meta tensors have no autocast. An FP8 layer casts from its master weight. All else is bf16.
@@ -218,4 +212,4 @@ def _run_step(model: Transformed, tokens: Tensor, gpu: GPU, *, chunked: bool) ->
         updated = optimizer.update(params, grads, opt_state, grad_factor=factor, donate=True)
         return value, updated, update_state(state, observed)
 
-    return run(step, (params, state, optimizer.init(params), tokens), gpu)
+    return record(step, (params, state, optimizer.init(params), tokens), gpu)

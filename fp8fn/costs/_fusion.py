@@ -25,7 +25,7 @@ def fuse(operations: list[Operation], results: set[Buffer]) -> list[Operation]:
         access.buffer
         for op in operations
         for access in (*op.reads, *op.writes)
-        if op.kind not in FUSIBLE or access.buffer.given
+        if op.kind not in FUSIBLE or access.buffer.is_input
     }
     stored |= {w.buffer for op in operations for w in op.writes if w.nbytes < w.buffer.nbytes}
 
@@ -38,8 +38,8 @@ def fuse(operations: list[Operation], results: set[Buffer]) -> list[Operation]:
         reads = list(dict.fromkeys(a for read in op.reads for a in _inlined(read, sources)))
         writes = []
         for write in op.writes:
-            dear = readers[write.buffer] > 1 and total(reads) >= 2 * write.nbytes
-            if op.kind is Kind.POINTWISE and write.buffer not in stored and not dear:
+            expensive = readers[write.buffer] > 1 and total(reads) >= 2 * write.nbytes
+            if op.kind is Kind.POINTWISE and write.buffer not in stored and not expensive:
                 sources[write.buffer] = reads
             else:
                 sources.pop(write.buffer, None)
@@ -49,7 +49,7 @@ def fuse(operations: list[Operation], results: set[Buffer]) -> list[Operation]:
 
     read_back = results | {read.buffer for kernel in schedule.kernels for read in kernel.reads}
     for kernel in schedule.generated():
-        kernel.writes = [w for w in kernel.writes if w.buffer in read_back or w.buffer.given]
+        kernel.writes = [w for w in kernel.writes if w.buffer in read_back or w.buffer.is_input]
     return schedule.kernels
 
 
@@ -68,7 +68,7 @@ def _by_buffer(accesses: Iterable[Access]) -> dict[Buffer, float]:
 def _without_dead(operations: list[Operation], results: set[Buffer]) -> list[Operation]:
     needed, live = set(results), []
     for op in reversed(operations):
-        if any(w.nbytes and (w.buffer in needed or w.buffer.given) for w in op.writes):
+        if any(w.nbytes and (w.buffer in needed or w.buffer.is_input) for w in op.writes):
             needed.update(read.buffer for read in op.reads)
             live.append(op)
     return live[::-1]

@@ -36,7 +36,7 @@ def too_small(
     """The linear layers that are predicted to be no faster under `recipe` than in bf16, for `skip`.
 
     Each is traced forward and backward, with `tokens` rows of input on one GPU, and with its weight
-    cut over `tp` ranks as `parallelize` would cut it. Only time counts, not the memory saved.
+    sharded over `tp` ranks as by `parallelize`. Only time counts, not the memory saved.
 
     >>> with torch.device("meta"):
     ...     module = nn.Sequential(nn.Linear(4096, 8192), nn.ReLU(), nn.Linear(8192, 16))

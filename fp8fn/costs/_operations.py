@@ -3,9 +3,10 @@
 import enum
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import optree
 import torch
 from torch import Tensor
 
@@ -14,10 +15,10 @@ from fp8fn._internals import group_ranks
 
 @dataclass(eq=False)
 class Buffer:
-    """A storage. It is `given` if it existed before the trace."""
+    """A storage. It is an input if it existed before the trace."""
 
     nbytes: int
-    given: bool = False
+    is_input: bool = False
 
 
 class Access(NamedTuple):
@@ -52,7 +53,7 @@ class Operation:
     arithmetic: str = ""
     fp32_flops: int = 0  # between its matmuls, which wait for them
     sent: float = 0
-    ranks: Sequence[int] = field(default=())
+    ranks: Sequence[int] = ()
 
 
 _LONGEST_ROW = 2**15  # 128 KiB in fp32
@@ -135,8 +136,4 @@ def sent_by(name: str, args: Any) -> tuple[float, list[int]]:
 
 def tensors(values: Any) -> list[Tensor]:
     """The tensors among an operator's arguments or results."""
-    if isinstance(values, Tensor):
-        return [values]
-    if isinstance(values, (list, tuple)):
-        return [x for value in values for x in tensors(value)]
-    return []
+    return [x for x in optree.tree_leaves(values) if isinstance(x, Tensor)]

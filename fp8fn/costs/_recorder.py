@@ -5,22 +5,15 @@ import functools
 import inspect
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
+import optree
 import torch
 from torch import Tensor
 
 from fp8fn import _internals
-from fp8fn.costs._operations import (
-    Access,
-    Buffer,
-    Kind,
-    Operation,
-    arithmetic,
-    kind_of,
-    sent_by,
-    tensors,
-)
+from fp8fn.costs import _operations
+from fp8fn.costs._operations import Access, Buffer, Kind, Operation, tensors
 from fp8fn.kernels import ops
 
 # The compiler takes these apart into reductions and pointwise operations.
@@ -35,21 +28,16 @@ _OVERWRITES = {"copy_", "fill_", "zero_"}
 _OPERATOR = ops.matmul.__code__  # the wrapper that all of the library's operators share
 
 
-class _Schema(NamedTuple):
-    namespace: str
-    name: str
-    parameters: dict[str, Any]
-    written: list[str]
-    is_composite: bool
+class _Schema:
+    def __init__(self, op: Any) -> None:
+        self.namespace, _, overload = op.name().partition("::")
+        self.name = overload.partition(".")[0]
+        self.parameters = dict(_internals.parameters(op))
+        self.written = _internals.written_parameters(op)
+        self.is_composite = _internals.is_composite(op)
 
 
-@functools.cache
-def _schema(op: Any) -> _Schema:
-    namespace, _, name = op.name().partition("::")
-    parameters, written = dict(_internals.parameters(op)), _internals.written_parameters(op)
-    return _Schema(
-        namespace, name.partition(".")[0], parameters, written, _internals.is_composite(op)
-    )
+_schema = functools.cache(_Schema)
 
 
 class Recorder(_internals.TorchDispatchMode):
@@ -61,11 +49,11 @@ class Recorder(_internals.TorchDispatchMode):
         self.buffers: dict[torch.UntypedStorage, Buffer] = {}
         self._results: dict[Any, tuple[Any, ...]] = {}
 
-    def access(self, x: Tensor, *, given: bool = True) -> Access:
+    def access(self, x: Tensor, *, is_input: bool = True) -> Access:
         """The bytes behind `x`. A dim that is broadcast counts once."""
         storage = x.untyped_storage()
         if storage not in self.buffers:
-            self.buffers[storage] = Buffer(storage.nbytes(), given)
+            self.buffers[storage] = Buffer(storage.nbytes(), is_input)
         buffer = self.buffers[storage]
         count = math.prod([n for n, step in zip(x.shape, x.stride(), strict=True) if step or not n])
         nbytes = min(count * x.itemsize, buffer.nbytes)
@@ -75,8 +63,10 @@ class Recorder(_internals.TorchDispatchMode):
         schema, kwargs = _schema(op), kwargs or {}
         if schema.is_composite:  # these arrive only in decompositions, or in inference mode
             with self:
-                whole = _attend if schema.name == "scaled_dot_product_attention" else op.decompose
-                return whole(*args, **kwargs)
+                composite = (
+                    _attend if schema.name == "scaled_dot_product_attention" else op.decompose
+                )
+                return composite(*args, **kwargs)
         if op.is_view:
             return op(*args, **kwargs)
         if schema.name in _DECOMPOSED and not _inside_operator():
@@ -97,7 +87,8 @@ class Recorder(_internals.TorchDispatchMode):
 
     def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
         """`op`, whose result's layout is remembered: most meta kernels are slow Python."""
-        key = (op, _signature(args), _signature(list(kwargs.items())))
+        leaves, structure = optree.tree_flatten((args, kwargs))  # type: ignore
+        key = (op, structure, *map(_signature, leaves))
         if key in self._results:
             shape, strides, dtype = self._results[key]
             return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
@@ -114,24 +105,23 @@ class Recorder(_internals.TorchDispatchMode):
         skipped = schema.written if name in _OVERWRITES or not name.endswith("_") else ()
         inputs = tensors([value for key, value in named.items() if key not in skipped])
         outputs = tensors([named[key] for key in schema.written] or result)
-        for x in tensors(list(named.values())):
+        for x in tensors([*named.values()]):
             self.access(x)
         fresh = [x for x in outputs if x.untyped_storage() not in self.buffers]
         for x in fresh:
-            self.access(x, given=False)
-        if name in _ALLOCATIONS or not any(
-            x.is_meta for x in (outputs if schema.written else fresh)
-        ):
+            self.access(x, is_input=False)
+        changed = outputs if schema.written else fresh
+        if name in _ALLOCATIONS or not any(x.is_meta for x in changed):
             return
         if schema.namespace == "_c10d_functional":
-            sent, ranks = sent_by(name, args)
+            sent, ranks = _operations.sent_by(name, args)
             self._note(name, Kind.COLLECTIVE, inputs, outputs, sent=sent, ranks=ranks)
             return
         if name.endswith("_like") or name.startswith("new_"):
             inputs = []
-        flops, unit = arithmetic(name, args, named, result)
+        flops, unit = _operations.arithmetic(name, args, named, result)
         opaque = unit or schema.namespace != "aten" or _inside_operator()
-        kind = Kind.OPAQUE if opaque else kind_of(name, inputs, outputs, named)
+        kind = Kind.OPAQUE if opaque else _operations.kind_of(name, inputs, outputs, named)
         noted = self._note(name, kind, inputs, outputs, flops=flops, arithmetic=unit)
         if name == "after":  # it only waits for its second argument
             noted.reads[1:] = [read._replace(nbytes=0) for read in noted.reads[1:]]
@@ -149,8 +139,6 @@ class Recorder(_internals.TorchDispatchMode):
 def _signature(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.is_meta
-    if isinstance(value, (list, tuple)):
-        return tuple([_signature(item) for item in value])
     return type(value), value
 
 

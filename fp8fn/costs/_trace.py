@@ -57,31 +57,31 @@ def trace(f: Callable[..., Any], *args: Any, gpu: str | GPU = "h100") -> Cost:
     (True, 4, 2)
     """
     gpu = resolve_gpu(gpu)
-    return cost_of(run(f, args, gpu), gpu)
+    return cost_of(record(f, args, gpu), gpu)
 
 
-class Run(NamedTuple):
-    """The kernels of a call, the bytes held during each, and its results' buffers in order."""
+class Graph(NamedTuple):
+    """The kernels of a call, the bytes live during each, and its results' buffers in order."""
 
     kernels: list[Operation]
-    held: list[int]
+    live: list[int]
     results: list[Buffer]
 
 
-def cost_of(run: Run, gpu: GPU) -> Cost:
-    launched = [kernel for kernel in run.kernels if kernel.kind is not Kind.WAIT]
+def cost_of(graph: Graph, gpu: GPU) -> Cost:
+    launched = [kernel for kernel in graph.kernels if kernel.kind is not Kind.WAIT]
     return Cost(
         flops=sum(kernel.flops for kernel in launched),
         fp8_flops=sum(kernel.flops for kernel in launched if kernel.arithmetic.endswith("fp8")),
         traffic=round(sum(map(_traffic, launched))),
-        peak_memory=max(run.held),
+        peak_memory=max(graph.live),
         wire=round(sum(kernel.sent for kernel in launched)),
         kernels=len(launched),
-        times=_times(run.kernels, gpu),
+        times=_times(graph.kernels, gpu),
     )
 
 
-def run(f: Callable[..., Any], args: Any, gpu: GPU) -> Run:
+def record(f: Callable[..., Any], args: Any, gpu: GPU) -> Graph:
     args = torch_pytree.tree_map_only(Tensor, _on_meta, args)
     recorder = Recorder()
 
@@ -89,7 +89,7 @@ def run(f: Callable[..., Any], args: Any, gpu: GPU) -> Run:
         leaves = torch_pytree.tree_leaves(tree)
         return [recorder.access(x).buffer for x in leaves if isinstance(x, Tensor) and x.is_meta]
 
-    given = set(buffers(args))
+    inputs = set(buffers(args))
     with targets.assume(target_for(gpu)), flash_attention(), recorder:
         result = f(*args)
     results = buffers(result)
@@ -99,8 +99,8 @@ def run(f: Callable[..., Any], args: Any, gpu: GPU) -> Run:
             "trace: nothing that the function computes reaches its result. Return the tensors "
             "that matter, such as the gradients."
         )
-    given |= {read.buffer for kernel in kernels for read in kernel.reads if read.buffer.given}
-    return Run(kernels, _held(kernels, given, set(results)), results)
+    inputs |= {read.buffer for kernel in kernels for read in kernel.reads if read.buffer.is_input}
+    return Graph(kernels, _live_bytes(kernels, inputs, set(results)), results)
 
 
 def _on_meta(x: Tensor) -> Tensor:
@@ -114,16 +114,16 @@ def _traffic(kernel: Operation) -> float:
     return total(kernel.reads) + total(kernel.writes)
 
 
-def _held(kernels: list[Operation], given: set[Buffer], results: set[Buffer]) -> list[int]:
-    """A buffer is held from the first kernel that touches it to the last."""
+def _live_bytes(kernels: list[Operation], inputs: set[Buffer], results: set[Buffer]) -> list[int]:
+    """A buffer is live from the first kernel that touches it to the last."""
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
     for index, kernel in enumerate(kernels):
         for buffer, _, _ in (*kernel.reads, *kernel.writes):
             first.setdefault(buffer, index)
             last[buffer] = index
-    changes = [sum(buffer.nbytes for buffer in given)] + [0] * len(kernels)
-    for buffer in first.keys() - given:
+    changes = [sum(buffer.nbytes for buffer in inputs)] + [0] * len(kernels)
+    for buffer in first.keys() - inputs:
         changes[first[buffer]] += buffer.nbytes
         if buffer not in results:
             changes[last[buffer] + 1] -= buffer.nbytes
@@ -151,10 +151,8 @@ def _times(kernels: Iterable[Operation], gpu: GPU) -> dict[str, float]:
         elif kernel.kind is Kind.WAIT:
             times["waiting"] += max(arrival.get(kernel.reads[0].buffer, 0) - now, 0)
         else:
-            seconds, key = (
-                _traffic(kernel) / (gpu.bandwidth * gpu.memory_efficiency),
-                "other kernels",
-            )
+            key = "other kernels"
+            seconds = _traffic(kernel) / (gpu.bandwidth * gpu.memory_efficiency)
             if kernel.flops:
                 rescaling = kernel.fp32_flops / gpu.fp32_flops
                 seconds = max(seconds, kernel.flops / rates[kernel.arithmetic] + rescaling)

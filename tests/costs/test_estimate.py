@@ -76,9 +76,9 @@ def test_sharded_weights_are_gathered_twice_and_their_gradients_scattered():
 )
 def test_two_shallow_traces_give_what_the_whole_depth_does(options, monkeypatch):
     recipe = "none" if "dp" in options else "rowwise"
-    extended = costs.estimate(llama(6), recipe, **options).fp8
+    extended = costs.estimate(llama(5), recipe, **options).fp8
     monkeypatch.setattr(_depth, "like_blocks", lambda *_: None)
-    whole = costs.estimate(llama(6), recipe, **options).fp8
+    whole = costs.estimate(llama(5), recipe, **options).fp8
     assert dataclasses.replace(extended, times={}) == dataclasses.replace(whole, times={})
     assert extended.seconds == pytest.approx(whole.seconds)
 
