@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import optree
 import torch
+import torch.utils._cxx_pytree  # registers torch's kinds of node with optree
 from torch import Tensor
 from torch._C import _functorch
 from torch._dynamo.eval_frame import skip_code
@@ -22,6 +23,9 @@ R = TypeVar("R")
 collectives = torch.ops._c10d_functional
 
 _OPTREE_GLOBAL_NAMESPACE = vars(optree.registry)["__GLOBAL_NAMESPACE"]
+
+# The options with which optree's functions see the same trees as torch's.
+OPTREE_AS_TORCH: dict[str, Any] = {"namespace": "torch", "none_is_leaf": True}
 
 
 def register_dataclass(cls: type, leaves: Sequence[str]) -> None:
@@ -129,6 +133,11 @@ def call_as_graph(
 
 # Where a module keeps its tensors and children. Recurrent layers refresh their list on each call.
 MANAGED_ATTRIBUTES = ("_parameters", "_buffers", "_modules", "_flat_weights", "_flat_weight_refs")
+
+
+def tensor_dicts(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts that hold a module's own parameters and buffers. Any tensor may be put in them."""
+    return module._parameters, module._buffers
 
 
 def fused_attention(kernel: str, *, backward: bool = False) -> Any:

@@ -1,10 +1,10 @@
-"""Walking several pytrees side by side.
+"""Taking the tensors out of pytrees, and putting others back.
 
-This uses torch's pytrees, which `torch.func` uses and Dynamo traces on every version. They tell
-dicts apart by the order of their keys, which users do not, so leaves are matched by path.
+These are torch's pytrees, which `torch.func` uses. Dynamo cannot trace optree on torch 2.11, so
+optree is only for code that is never compiled.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -12,31 +12,56 @@ from torch import Tensor
 from fp8fn._checks import some
 from fp8fn._internals import torch_pytree
 
-IsLeaf = Callable[[Any], bool] | None
+Predicate = Callable[[Any], bool]
+Rebuild = Callable[[Iterable[Any]], Any]
+
+
+def partition(
+    tree: Any,
+    select: Predicate = lambda leaf: isinstance(leaf, Tensor),
+    is_leaf: Predicate | None = None,
+) -> tuple[list[Any], Rebuild]:
+    """The selected leaves, and a function that rebuilds the tree with others in their place.
+
+    The function does not keep the selected leaves alive.
+
+    >>> numbers, rebuild = partition({"a": 1, "b": ["text", 2]}, lambda x: isinstance(x, int))
+    >>> rebuild(-n for n in numbers)
+    {'a': -1, 'b': ['text', -2]}
+    """
+    leaves, structure = torch_pytree.tree_flatten(tree, is_leaf)
+    return _partition(leaves, structure, select)
 
 
 def align(
-    where: str, trees: dict[str, Any], is_leaf: IsLeaf = None
-) -> tuple[list[tuple[Any, ...]], Callable[[list[Any]], Any]]:
+    where: str, trees: dict[str, Any], is_leaf: Predicate | None = None
+) -> tuple[list[tuple[Any, ...]], Rebuild]:
     """The leaves at each path of the named `trees`, and a function that rebuilds the first tree.
 
-    The trees must have the same paths, and their tensors the same shapes. None is not a leaf.
+    The trees must have the same paths, and their tensors the same shapes. None is not a leaf, and
+    the order of a dict's keys does not matter.
     """
-    names = list(trees)
-    leaves, structure = torch_pytree.tree_flatten(trees[names[0]], is_leaf)
+    first, *others = trees
+    leaves, structure = torch_pytree.tree_flatten(trees[first], is_leaf)
     columns = [leaves]
-    for name in names[1:]:
-        others, other_structure = torch_pytree.tree_flatten(trees[name], is_leaf)
-        if other_structure != structure or not all(map(_fits, leaves, others)):
-            others = _by_path(where, names[0], name, trees, is_leaf)
-        columns.append(others)
+    for name in others:
+        column, other_structure = torch_pytree.tree_flatten(trees[name], is_leaf)
+        if other_structure != structure or not all(map(_fits, leaves, column)):
+            column = _by_path(where, {n: _paths(trees[n], is_leaf) for n in (first, name)})
+        columns.append(column)
+    rows = [row for row in zip(*columns, strict=True) if row[0] is not None]
+    return rows, _partition(leaves, structure, lambda leaf: leaf is not None)[1]
 
-    def rebuild(new: list[Any]) -> Any:
+
+def _partition(leaves: list[Any], structure: Any, select: Predicate) -> tuple[list[Any], Rebuild]:
+    rest, count = {i: leaf for i, leaf in enumerate(leaves) if not select(leaf)}, len(leaves)
+
+    def rebuild(new: Iterable[Any]) -> Any:
         remaining = iter(new)
-        filled = [None if leaf is None else next(remaining) for leaf in leaves]
+        filled = [rest[i] if i in rest else next(remaining) for i in range(count)]
         return torch_pytree.tree_unflatten(filled, structure)
 
-    return [row for row in zip(*columns, strict=True) if row[0] is not None], rebuild
+    return [leaf for i, leaf in enumerate(leaves) if i not in rest], rebuild
 
 
 def _fits(a: Any, b: Any) -> bool:
@@ -45,9 +70,9 @@ def _fits(a: Any, b: Any) -> bool:
     return type(a) is type(b)
 
 
-def _by_path(where: str, first: str, second: str, trees: Any, is_leaf: IsLeaf) -> list[Any]:
+def _by_path(where: str, trees: dict[str, dict[str, Any]]) -> list[Any]:
     """The leaves of the second tree in the order of the first's."""
-    a, b = (_paths(trees[name], is_leaf) for name in (first, second))
+    (first, a), (second, b) = trees.items()
     missing, extra = [p for p in a if p not in b], [p for p in b if p not in a]
     if missing or extra:
         raise ValueError(
@@ -63,7 +88,7 @@ def _by_path(where: str, first: str, second: str, trees: Any, is_leaf: IsLeaf) -
     return [b[path] for path in a]
 
 
-def _paths(tree: Any, is_leaf: IsLeaf) -> dict[str, Any]:
+def _paths(tree: Any, is_leaf: Predicate | None) -> dict[str, Any]:
     pairs, _ = torch_pytree.tree_flatten_with_path(tree, is_leaf)
     return {"".join([key.__str__() for key in path]): leaf for path, leaf in pairs}
 

@@ -1,6 +1,5 @@
 """What a function or a module can reach without being passed it."""
 
-import contextlib
 import dis
 import functools
 import weakref
@@ -8,10 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-_UNBOUND = object()
+# An outer or a global variable: the id of its cell or of its module's dict, and its name.
+Variable = tuple[int, str]
+
+UNBOUND = object()
 
 
 def walk(roots: Iterable[Any], children: Callable[[Any], Iterable[Any]]) -> Iterator[Any]:
@@ -55,55 +56,34 @@ def attributes(x: Any) -> dict[str, Any]:
     return {} if isinstance(x, opaque) else getattr(x, "__dict__", {})
 
 
+def variables(f: FunctionType) -> dict[Variable, Any]:
+    """The outer and global variables that `f` names, with their values."""
+    cells = zip(f.__code__.co_freevars, f.__closure__ or (), strict=True)
+    outer = {(id(cell), name): _contents(cell) for name, cell in cells}
+    return outer | {(id(f.__globals__), name): value for name, value in _globals(f).items()}
+
+
+def assigned(f: FunctionType) -> set[Variable]:
+    """Those of its `variables` that `f` assigns to."""
+    names = _names(f.__code__, "STORE_DEREF", "STORE_GLOBAL")
+    return {variable for variable in variables(f) if variable[1] in names}
+
+
 def _contents(cell: CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
-        return _UNBOUND
+        return UNBOUND
 
 
 def _globals(f: FunctionType) -> dict[str, Any]:
-    return {name: f.__globals__[name] for name in _names(f.__code__) if name in f.__globals__}
+    names = _names(f.__code__, "LOAD_GLOBAL", "STORE_GLOBAL")
+    return {name: f.__globals__.get(name, UNBOUND) for name in names}
 
 
-@functools.lru_cache(maxsize=1024)
-def _names(code: CodeType) -> list[str]:
-    names = [op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"]
+@functools.lru_cache(maxsize=4096)
+def _names(code: CodeType, *instructions: str) -> set[str]:
+    """The names that these instructions refer to, in `code` and the functions inside it."""
+    names = {op.argval for op in dis.get_instructions(code) if op.opname in instructions}
     inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    return names + [name for constant in inner for name in _names(constant)]
-
-
-class Surroundings:
-    """The modules, generators and outer variables that `roots` can reach, as they are now."""
-
-    def __init__(self, *roots: Any) -> None:
-        found = list(walk(roots, _nearby))
-        self.modules = [x for x in found if isinstance(x, nn.Module)]
-        owners = (owner for module in self.modules for owner in module.modules())
-        held = (x for owner in owners for x in vars(owner).values())
-        self.generators = [x for x in (*found, *held) if type(x) is torch.Generator]
-        cells = [(x, _contents(x)) for x in found if isinstance(x, CellType)]
-        self._cells = [(cell, value) for cell, value in cells if value is not _UNBOUND]
-        self._globals = [(x.__globals__, _globals(x)) for x in found if isinstance(x, FunctionType)]
-
-    @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
-        """For a while, give the variables the values that they had. A loop may have moved on."""
-        with contextlib.ExitStack() as stack:
-            for cell, value in self._cells:
-                if _contents(cell) is _UNBOUND:
-                    stack.callback(delattr, cell, "cell_contents")
-                else:
-                    stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
-                cell.cell_contents = value
-            for scope, values in self._globals:
-                stack.callback(scope.update, {name: scope[name] for name in values.keys() & scope})
-                scope.update(values)
-            yield
-
-
-def _nearby(x: Any) -> Iterable[Any]:
-    if isinstance(x, (Tensor, nn.Module)):
-        return ()
-    held = (y for y in attributes(x).values() if isinstance(y, (nn.Module, torch.Generator)))
-    return [*referents(x), *held]
+    return names.union(*(_names(constant, *instructions) for constant in inner))

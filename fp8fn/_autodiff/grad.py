@@ -10,7 +10,8 @@ from torch import Tensor
 from fp8fn._autodiff.enclosing import mapped_axes
 from fp8fn._autodiff.functions import seal
 from fp8fn._autodiff.graph import graph_behind
-from fp8fn._internals import is_compiled_node, is_tracked, is_transformed, torch_pytree
+from fp8fn._internals import is_compiled_node, is_tracked, is_transformed
+from fp8fn._tree import partition
 
 
 def value_and_grad(
@@ -34,25 +35,19 @@ def value_and_grad(
 
     def wrapped(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         positions = _positions(argnums, len(args))
-        aux_parts: list[Any] = []
-        primals, shape = torch_pytree.tree_flatten(tuple(args[position] for position in positions))
-
-        def rebuild(tensors: Sequence[Tensor]) -> Any:
-            remaining = iter(tensors)
-            leaves = [None if primal is None else next(remaining) for primal in primals]
-            return torch_pytree.tree_unflatten(leaves, shape)
+        differentiated = tuple(args[position] for position in positions)
+        given, rebuild = partition(differentiated, lambda leaf: leaf is not None)
+        rebuild_aux = []
 
         def scalar(tensors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
             merged = list(args)
             for position, arg in zip(positions, rebuild(tensors), strict=True):
                 merged[position] = arg
             value, aux = _split(f(*merged, **kwargs), has_aux)
-            # torch.func lets only tensors out, so the other leaves go around it.
-            leaves, structure = torch_pytree.tree_flatten(aux)
-            aux_parts.extend((leaves, structure))
-            return value, [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+            tensors, rest = partition(aux)  # torch.func lets only tensors out
+            rebuild_aux.append(rest)
+            return value, tensors
 
-        given = [primal for primal in primals if primal is not None]
         outermost = not torch.compiler.is_compiling() and _is_outermost(given)
         if outermost and (found := _by_autograd(scalar, given)):
             value, grads, tensors = found
@@ -68,11 +63,7 @@ def value_and_grad(
             (grads,) = pullback(torch.ones_like(value), retain_graph=False, create_graph=False)
         grads = rebuild(seal(grads, [value]))
         grads = grads[0] if isinstance(argnums, int) else grads
-        if not has_aux:
-            return value, grads
-        outside = iter(tensors)
-        leaves = [next(outside) if isinstance(leaf, Tensor) else leaf for leaf in aux_parts[0]]
-        return (value, torch_pytree.tree_unflatten(leaves, aux_parts[1])), grads
+        return (value, rebuild_aux[-1](tensors)) if has_aux else value, grads
 
     return wrapped if torch.compiler.is_compiling() else functools.wraps(f, updated=())(wrapped)
 
@@ -99,12 +90,12 @@ def _is_outermost(primals: Sequence[Any]) -> bool:
 def _by_autograd(
     f: Callable[[list[Tensor]], tuple[Tensor, list[Tensor]]], primals: list[Tensor]
 ) -> tuple[Tensor, Sequence[Tensor], list[Tensor]] | None:
-    """The value, the gradients and the further results as `vjp` would give them, or None."""
+    """The value, the gradients and the tensors of `aux` as `vjp` would give them, or None."""
     leaves = [x if is_tracked(x) else x.detach().requires_grad_() for x in primals]
     try:
         with torch.enable_grad():
             inputs = [x.view_as(x) for x in leaves]  # autocast would cache its copies of leaves
-            value, further = f(inputs)
+            value, aux = f(inputs)
     except RuntimeError as error:
         if "Inference tensors" in str(error):  # among the data, which only `vjp` can keep
             return None
@@ -113,7 +104,7 @@ def _by_autograd(
         if leaf is not primal:
             leaf.requires_grad_(False)  # or it would count as a leak, here and in calls around this
     # Whether the caller's own autograd may still want to differentiate the results.
-    is_open = torch.is_grad_enabled() and graph_behind([value, *further]).leaks
+    is_open = torch.is_grad_enabled() and graph_behind([value, *aux]).leaks
     grads: Sequence[Tensor | None] = [None] * len(inputs)
     if value.requires_grad:
         # A compiled backward overwrites what it saved, so it cannot run a second time.
@@ -122,8 +113,8 @@ def _by_autograd(
         grads = torch.autograd.grad(value, inputs, ones, retain_graph=retain, allow_unused=True)
     filled = [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, grads, strict=True)]
     if is_open:
-        return value, filled, further
-    return value.detach(), filled, [x.detach() for x in further]
+        return value, filled, aux
+    return value.detach(), filled, [x.detach() for x in aux]
 
 
 def _positions(argnums: int | Sequence[int], count: int) -> list[int]:

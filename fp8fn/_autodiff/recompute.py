@@ -1,142 +1,174 @@
-"""The autograd behind `remat`.
+"""The autograd behind `remat`, for functions of a list of tensors.
 
 `torch.utils.checkpoint` rests on saved-tensor hooks, which `torch.func.grad` refuses. Here the
-function's results are detached, which frees what it saved. A Function then ties them to the
-arguments, and its backward runs the function again under `vjp`.
+function's results are detached, which frees its residuals. A Function then ties them to the
+arguments, and its backward runs the function again.
 """
 
-import itertools
+import warnings
+import weakref
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp8fn._autodiff.closures import Surroundings
-from fp8fn._autodiff.first_run import Graph, call_with, entrances
 from fp8fn._autodiff.functions import seal
+from fp8fn._autodiff.graph import all_levels, graph_behind, nodes_of
 from fp8fn._autodiff.replay import Replay
-from fp8fn._internals import is_tracked, torch_pytree, version
+from fp8fn._internals import is_tracked, is_transformed, version
+from fp8fn._tree import partition
 from fp8fn.kernels.ops import after
 
-
-class _Region:
-    """A call as a function from its tensor arguments to its floating-point results."""
-
-    def __init__(
-        self, f: Callable[..., Any], args: Any, kwargs: Any, around: Surroundings | None
-    ) -> None:
-        leaves, self.structure = torch_pytree.tree_flatten((args, kwargs))
-        self.f, self.compiled = f, around is None
-        self.replay = Replay(leaves, around)
-        self.constants = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)}
-        # Which tensors among the results had a gradient. A graph's intermediates are results too,
-        # and with gradients on, one that is kept for backward may have another dtype.
-        self.tied: list[bool] = []
-
-    def call(self, tensors: Sequence[Tensor]) -> Any:
-        remaining = iter(tensors)
-        leaves = [
-            self.constants[i] if i in self.constants else next(remaining)
-            for i in range(len(tensors) + len(self.constants))
-        ]
-        args, kwargs = torch_pytree.tree_unflatten(leaves, self.structure)
-        return self.f(*args, **kwargs)
-
-    @torch.compiler.disable  # Dynamo would compile the pullback apart from its forward
-    def gradients(
-        self, tensors: Sequence[Tensor], wanted: Sequence[bool], cotangents: Sequence[Tensor | None]
-    ) -> Sequence[Tensor]:
-        """Run again, and pull the cotangents of the results back to the `wanted` tensors."""
-        given = [cotangent for cotangent in cotangents if cotangent is not None]
-        if self.compiled:  # or the compiler would merge this run with the first, or move it there
-            tensors = [after(t, given[0].detach()) if _is_float(t) else t for t in tensors]
-
-        def used_results(*primals: Tensor) -> list[Tensor]:
-            remaining = iter(primals)
-            merged = [next(remaining) if w else t for t, w in zip(tensors, wanted, strict=True)]
-            if self.compiled:  # a graph may update buffers; the compiler drops needless copies
-                merged = [t.clone() for t in merged]
-            with self.replay.later_run():
-                results = list(itertools.compress(_tensors(self.call(merged)), self.tied))
-            return [r for r, c in zip(results, cotangents, strict=True) if c is not None]
-
-        with torch.enable_grad():  # or a fused LSTM leaves out what its backward needs
-            pullback = torch.func.vjp(used_results, *itertools.compress(tensors, wanted))[1]
-        with torch.no_grad():
-            return pullback(given, retain_graph=False, create_graph=False)
+Run = Callable[[list[Tensor]], Any]
 
 
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in torch_pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+def run_eagerly(
+    first: Run, again: Run, tensors: list[Tensor], generators: list[torch.Generator]
+) -> Any:
+    """`first(tensors)`, with the gradient of `again(tensors)`, which runs in backward.
 
-
-def _is_float(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex())
-
-
-def run_region(f: Callable[..., Any], args: Any, kwargs: Any, around: Surroundings) -> Any:
-    """`f(*args, **kwargs)`, recomputed in backward in the same surroundings."""
-    tensors = _tensors((args, kwargs))
-    region = _Region(f, args, kwargs, around)
-    versions = [version(t) for t in tensors]
-    inputs = entrances(tensors)
-    leaves, structure = torch_pytree.tree_flatten(call_with(f, (args, kwargs), inputs))
-    _check_unchanged(tensors, versions)
-    graph = Graph(inputs, list(filter(_is_float, leaves)))
-    del inputs
-    if graph.closed and any(graph.used):
+    The first run builds an ordinary graph. So a tensor that comes in or leaves by another way, as
+    an attribute or through a hook, has the right gradient, and keeps what it needs of that graph.
+    """
+    recomputation = _Recomputation(again, Replay(tensors, generators), traced=False)
+    inputs = [x.view_as(x) if is_tracked(x) else x for x in tensors]  # the graph's border
+    results, rebuild = partition(_unchanged(tensors, first, inputs))
+    graph = graph_behind(all_levels(results), nodes_of(inputs).__contains__)
+    if graph.leaks:
+        warnings.warn(
+            "remat: the function closes over a tensor that is differentiated, so its "
+            "activations are kept. Pass that tensor as an argument.",
+            stacklevel=6,
+        )
+        return rebuild(results)
+    # This lives as long as the graph, which should end here.
+    marked = graph.inner if any(map(_is_float, results)) else nodes_of(inputs)
+    mark = weakref.ref(_Mark(marked))
+    if graph.border:
         # An unused argument gets no gradient, rather than zeros.
-        tensors = [t if used else t.detach() for t, used in zip(tensors, graph.used, strict=True)]
-        leaves = _tie(region, leaves, tensors)
-    graph.warn_if_kept()
-    return torch_pytree.tree_unflatten(leaves, structure)
+        unused = [is_tracked(x) and graph.border.isdisjoint(nodes_of([x])) for x in inputs]
+        tensors = [x.detach() if idle else x for x, idle in zip(tensors, unused, strict=True)]
+        results = recomputation.tie(results, tensors)
+    del inputs, graph, marked
+    if mark() is not None:
+        warnings.warn(
+            "remat: a differentiated tensor leaves the function other than in a pytree of "
+            "results, so the activations that lead to it are kept. Return it in a tuple or a "
+            "dict, or detach it if it needs no gradient.",
+            stacklevel=6,
+        )
+    return rebuild(results)
 
 
-def run_graph(graph: Callable[..., Any], *args: Any) -> Any:
-    """`run_region` for a traced graph, whose only ways in and out are its arguments and results."""
-    tensors = _tensors(args)
+def run_traced(run: Run, tensors: list[Tensor]) -> Any:
+    """`run_eagerly` for a traced graph, whose only ways in and out are arguments and results."""
     tracked = list(filter(is_tracked, tensors))
     if not tracked:
-        return graph(*args)
-    region = _Region(graph, args, {}, None)
-    versions = [version(t) for t in tracked]
-    before = [t.clone() for t in tensors]
-    with region.replay.first_run():
-        leaves, structure = torch_pytree.tree_flatten(region.call([t.detach() for t in tensors]))
-    _check_unchanged(tracked, versions)
-    assert not any(map(is_tracked, _tensors(leaves))), "the graph holds a differentiated tensor"
-    return torch_pytree.tree_unflatten(_tie(region, leaves, before), structure)
+        return run(tensors)
+    replay, before = Replay(tensors, None), [x.clone() for x in tensors]
+    with replay.draws:
+        results, rebuild = partition(_unchanged(tracked, run, [x.detach() for x in tensors]))
+    assert not any(map(is_tracked, results)), "the graph holds a differentiated tensor"
+    return rebuild(_Recomputation(run, replay, traced=True).tie(results, before))
 
 
-def _check_unchanged(tensors: Sequence[Tensor], versions: list[int | None]) -> None:
-    if [version(t) for t in tensors] != versions:
+def _unchanged(watched: list[Tensor], run: Run, inputs: list[Tensor]) -> Any:
+    """`run(inputs)`, which must not write to the `watched` tensors."""
+    versions = [version(x) for x in watched]
+    result = run(inputs)
+    if [version(x) for x in watched] != versions:
         raise ValueError(
             "remat: the function changed an argument in place, so it cannot be run again. "
             "Clone the argument inside it, or use an operation that is not in place."
         )
+    return result
 
 
-def _tie(region: _Region, leaves: list[Any], tensors: Sequence[Tensor]) -> list[Any]:
-    """The leaves of a result, whose gradients now reach `tensors` by recomputation alone."""
-    region.tied = [_is_float(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
-    results = [leaf.detach() for leaf in leaves if _is_float(leaf)]
-    tied = iter(_Recompute.apply(region, len(results), *results, *tensors) if results else ())
-    return [next(tied) if _is_float(leaf) else leaf for leaf in leaves]
+def _is_float(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
+def _detached(x: Tensor, wanted: bool) -> Tensor:
+    """A frozen tensor stays the object that it is, since a quantized weight may have attributes."""
+    return x.detach() if wanted or any(level.requires_grad for level in all_levels([x])) else x
+
+
+class _Mark:
+    """Lives as long as any of these nodes."""
+
+    def __init__(self, nodes: set[Any]) -> None:
+        for node in nodes:
+            node.metadata["fp8fn"] = self
+
+
+class _Recomputation:
+    """The gradients of a function, from running it again."""
+
+    def __init__(self, run: Run, replay: Replay, *, traced: bool) -> None:
+        self.run, self.replay, self.traced = run, replay, traced
+        self.needs_vjp = traced or is_transformed()
+        self.tied: list[bool] = []  # with gradients on, a graph's results may have other dtypes
+
+    def tie(self, results: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
+        """`results`, whose gradients now reach `tensors` by recomputation alone."""
+        self.tied = list(map(_is_float, results))
+        floats, rebuild = partition(results, _is_float)
+        floats = [x.detach() for x in floats]
+        return rebuild(_Recompute.apply(self, len(floats), *floats, *tensors) if floats else ())
+
+    @torch.compiler.disable  # Dynamo would compile the pullback apart from its forward
+    def gradients(
+        self, tensors: list[Tensor], wanted: Sequence[bool], cotangents: Sequence[Tensor | None]
+    ) -> Sequence[Tensor]:
+        """Run again, and pull the cotangents of the results back to the `wanted` tensors."""
+        given = [cotangent for cotangent in cotangents if cotangent is not None]
+        if self.traced:  # or the compiler would merge this run with the first, or move it there
+            tensors = [after(x, given[0].detach()) if _is_float(x) else x for x in tensors]
+
+        def used_results(*primals: Tensor) -> list[Tensor]:
+            remaining = iter(primals)
+            inputs = [next(remaining) if w else x for x, w in zip(tensors, wanted, strict=True)]
+            if self.traced:  # a graph may update buffers; the compiler drops needless copies
+                inputs = [x.clone() for x in inputs]
+            with self.replay.again():
+                results = compress(partition(self.run(inputs))[0], self.tied)
+            return [x for x, c in zip(results, cotangents, strict=True) if c is not None]
+
+        primals = list(compress(tensors, wanted))
+        with torch.enable_grad():  # for vjp too, or a fused LSTM leaves out its residuals
+            if not (self.needs_vjp or is_transformed()):
+                return _by_autograd(used_results, primals, given)
+            pullback = torch.func.vjp(used_results, *primals)[1]
+        with torch.no_grad():
+            return pullback(given, retain_graph=False, create_graph=False)
+
+
+def _by_autograd(
+    f: Callable[..., list[Tensor]], primals: list[Tensor], cotangents: list[Tensor]
+) -> Sequence[Tensor]:
+    """Unlike `vjp`, ordinary autograd takes compiled code and Functions without `setup_context`."""
+    results = f(*(x.requires_grad_().view_as(x) for x in primals))
+    live = [x.requires_grad for x in results]
+    if not any(live):
+        return [torch.zeros_like(x) for x in primals]
+    results, cotangents = list(compress(results, live)), list(compress(cotangents, live))
+    return torch.autograd.grad(results, primals, cotangents, materialize_grads=True)
 
 
 class _Recompute(torch.autograd.Function):
-    """Takes a region's results and then its arguments, and returns the results."""
+    """Takes `count` results and then the function's arguments, and returns the results."""
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(region: _Region, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(recomputation: _Recomputation, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
         return tuple(result.detach() for result in tensors[:count])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.region, ctx.count, *tensors = inputs
+        ctx.recomputation, ctx.count, *tensors = inputs
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors[ctx.count :])
 
@@ -146,7 +178,8 @@ class _Recompute(torch.autograd.Function):
         given = [cotangent for cotangent in cotangents if cotangent is not None]
         grads: Sequence[Tensor] = ()
         if given and any(wanted):
-            grads = ctx.region.gradients([t.detach() for t in saved], wanted, cotangents)
+            tensors = [_detached(x, w) for x, w in zip(saved, wanted, strict=True)]
+            grads = ctx.recomputation.gradients(tensors, wanted, cotangents)
         remaining = iter(seal(grads, [*saved, *given]))
         grads_in = (next(remaining, None) if needed else None for needed in wanted)
         return None, None, *(None,) * ctx.count, *grads_in

@@ -2,19 +2,28 @@
 
 from __future__ import annotations  # Dynamo cannot evaluate P.args
 
+import contextlib
 import functools
-from collections.abc import Callable
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
+import optree
 import torch
 from torch import Tensor, nn
 
-from fp8fn._autodiff.closures import Surroundings
-from fp8fn._autodiff.recompute import run_graph, run_region
-from fp8fn._internals import call_as_graph, is_tracked
+from fp8fn._autodiff.recompute import run_eagerly, run_traced
+from fp8fn._autodiff.snapshot import Snapshot
+from fp8fn._internals import OPTREE_AS_TORCH, call_as_graph, is_tracked, tensor_dicts
+from fp8fn._tree import partition
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+Slot = tuple[dict[str, Any], str]  # where a module keeps a tensor: one of its dicts, and a name
+
+_LOCKS: weakref.WeakKeyDictionary[nn.Module, threading.RLock] = weakref.WeakKeyDictionary()
 
 
 def remat(f: Callable[P, R]) -> Callable[P, R]:
@@ -51,10 +60,7 @@ def remat_call(f: Callable[..., R], args: Any, kwargs: Any, module: nn.Module | 
         return call_as_graph(
             _remat_graph, lambda: f(*args, **kwargs), lambda: remat_call(f, args, kwargs, module)
         )
-    around = Surroundings(f if module is None else module, args, kwargs)
-    if not around.modules:
-        return run_region(f, args, kwargs, around)
-    return _remat_module(_Holder(around.modules, f), args, kwargs, around)
+    return _remat_eagerly(f, (args, kwargs), f if module is None else module)
 
 
 def has_cache(args: Any, kwargs: Any) -> bool:
@@ -66,30 +72,106 @@ def has_cache(args: Any, kwargs: Any) -> bool:
 def _remat_graph(graph: Callable[..., Any]) -> Callable[..., Any]:
     if not isinstance(graph, torch.fx.GraphModule):
         return lambda: graph(False)
-    return lambda *args: run_graph(graph, *args)
+
+    def call(*args: Any) -> Any:
+        tensors, rebuild = partition(args)
+        return run_traced(lambda inputs: graph(*rebuild(inputs)), tensors)
+
+    return call
 
 
-def _remat_module(holder: nn.Module, args: Any, kwargs: Any, around: Surroundings) -> Any:
-    """Make the modules' tensors arguments: by backward, `functional_call` has taken them away."""
-    params, buffers = slots(holder)
-    names = list(buffers)
-    params |= {name: buffers.pop(name) for name in names if is_tracked(buffers[name])}
-    # Only the first run may update the buffers, and every run must start from the same ones.
-    before = {name: buffer.clone() for name, buffer in buffers.items()}
-    first = [buffers]
+@torch.compiler.disable
+def _remat_eagerly(f: Callable[..., R], arguments: Any, root: Any) -> R:
+    """The tensors of the modules that `root` reaches become arguments.
 
-    def run(params: dict[str, Tensor], /, *args: Any, **kwargs: Any) -> Any:
-        updated = names if first else []
-        given = params | (first.pop() if first else {n: b.clone() for n, b in before.items()})
-        tensors = dict(given)
-        result = torch.func.functional_call(holder, tensors, args, kwargs, tie_weights=False)
-        for name in updated:
-            if tensors[name] is not given[name]:  # rebound, which functional_call has undone
-                owner, _, attribute = name.rpartition(".")
-                setattr(holder.get_submodule(owner), attribute, tensors[name])
-        return result
+    By backward, a `functional_call` around this one has taken them away.
+    """
+    snapshot = Snapshot(root, arguments)
+    tensors, rebuild = partition(arguments)
+    count = len(tensors)
+    params: list[Slot] = []
+    buffers: list[Slot] = []
 
-    return run_region(run, (params, *args), kwargs, around)
+    def first(inputs: list[Tensor]) -> R:
+        with _filled(params, inputs[count:], keep_rebound=True):
+            return _call_on_copies(f, arguments, rebuild(inputs[:count]))
+
+    def again(inputs: list[Tensor]) -> R:
+        g, (args, kwargs) = snapshot.restore((f, rebuild(inputs[:count])))
+        held = [*inputs[count:], *(x.clone() for x in before)]
+        with _locked(snapshot.modules), _filled(params + buffers, held, keep_rebound=False):
+            return g(*args, **kwargs)
+
+    with _locked(snapshot.modules):
+        for own_params, own_buffers in map(tensor_dicts, snapshot.modules):
+            params += [(own_params, name) for name, x in own_params.items() if x is not None]
+            for name, x in own_buffers.items():
+                if x is not None:
+                    (params if is_tracked(x) else buffers).append((own_buffers, name))
+        # Only the first run may update the buffers, and every run must start from the same ones.
+        before = [held[name].clone() for held, name in buffers]
+        tensors += [held[name] for held, name in params]
+        return run_eagerly(first, again, tensors, snapshot.generators)
+
+
+@contextlib.contextmanager
+def _filled(slots: list[Slot], tensors: list[Tensor], *, keep_rebound: bool) -> Iterator[None]:
+    """For a while, the slots hold `tensors`."""
+    before = [held[name] for held, name in slots]
+    try:
+        for (held, name), x in zip(slots, tensors, strict=True):
+            held[name] = x
+        yield
+    finally:
+        for (held, name), x, old in zip(slots, tensors, before, strict=True):
+            if not keep_rebound or (name in held and held[name] is x):
+                held[name] = old
+
+
+@contextlib.contextmanager
+def _locked(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Threads take turns to fill a module that they share."""
+    with contextlib.ExitStack() as stack:
+        for module in sorted((m for m in modules if any(tensor_dicts(m))), key=id):
+            stack.enter_context(_LOCKS.setdefault(module, threading.RLock()))
+        # A GPU's backward has a thread of its own, which would wait for these locks.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        yield
+
+
+def _call_on_copies(f: Callable[..., R], arguments: Any, copies: Any) -> R:
+    """Call `f` on `copies`. What it does to a list or a dict is then done to the caller's too."""
+    pairs = [(x, y) for x, y in zip(_nodes(arguments), _nodes(copies), strict=True) if x is not y]
+    originals = {id(copy): original for original, copy in pairs}
+    containers = [(x, copy, _contents(copy)) for x, copy in pairs if not isinstance(x, Tensor)]
+    result = f(*copies[0], **copies[1])
+    for original, copy, before in containers:
+        if _contents(copy) == before:
+            continue
+        if isinstance(copy, dict):
+            original.clear()
+            original.update({key: originals.get(id(x), x) for key, x in copy.items()})
+        elif isinstance(copy, list):
+            original[:] = [originals.get(id(x), x) for x in copy]
+        else:
+            raise ValueError(
+                f"remat: the function changed an argument of type {type(copy).__name__}, of "
+                "which it gets a copy. Return the new value instead."
+            )
+    return result
+
+
+def _nodes(tree: Any) -> list[Any]:
+    nodes: list[Any] = []
+    optree.tree_leaves(tree, nodes.append, **OPTREE_AS_TORCH)  # type: ignore[arg-type]
+    return nodes
+
+
+def _contents(container: Any) -> tuple[list[Any], list[int]]:
+    children, structure = optree.tree_flatten(
+        container, lambda node: node is not container, **OPTREE_AS_TORCH
+    )
+    return structure.entries(), list(map(id, children))
 
 
 def slots(module: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -100,15 +182,3 @@ def slots(module: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         params.update(owner.named_parameters(prefix, recurse=False, remove_duplicate=False))
         buffers.update(owner.named_buffers(prefix, recurse=False, remove_duplicate=False))
     return params, buffers
-
-
-class _Holder(nn.Module):
-    """Lets `functional_call` fill `modules` and call something other than their `forward`."""
-
-    def __init__(self, modules: list[nn.Module], f: Callable[..., Any]) -> None:
-        super().__init__()
-        self.held = nn.ModuleList(modules)
-        self.f = functools.partial(f)  # not a submodule, even if it is a module
-
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.f(*args, **kwargs)
