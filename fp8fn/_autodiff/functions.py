@@ -5,13 +5,13 @@ Each is applied from a function marked `in_graph`. Without that mark,
 directly to a differentiated input. Such a function may take only tensors and plain constants.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp8fn._internals import in_graph, is_tracked, torch_pytree
+from fp8fn._internals import in_graph, is_tracked
 
 
 class PerExample(torch.autograd.Function):
@@ -55,33 +55,6 @@ def mark_constant(ctx: Any, outputs: Iterable[Tensor | None]) -> None:
     """These results have no gradient, and backward gets None for any that was not used."""
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(*(x for x in outputs if x is not None))
-
-
-def without_gradient(f: Callable[..., Sequence[Tensor | None]], *args: Any) -> Any:
-    """`f(*args)` on plain tensors, whatever function transforms are active."""
-    leaves, structure = torch_pytree.tree_flatten(args)
-
-    def run(*tensors: Tensor) -> tuple[Tensor | None, ...]:
-        remaining = iter(tensors)
-        filled = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        return tuple(f(*torch_pytree.tree_unflatten(filled, structure)))
-
-    return _Plain.apply(run, *(leaf.detach() for leaf in leaves if isinstance(leaf, Tensor)))
-
-
-class _Plain(PerExample):
-    @staticmethod
-    def forward(f: Callable[..., Any], *tensors: Tensor) -> Any:
-        return f(*tensors)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
-
-
-def new_anchor(like: Tensor) -> Tensor:
-    """A further result for a Function to hand to `Final`. It is empty, so it needs no launch."""
-    return like.new_empty(0)
 
 
 class Final(PerExample):

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8fn._autodiff.functions import Final, PerExample, mark_constant
+from fp8fn._autodiff.custom_vjp import custom_vjp
 from fp8fn._checks import check_same_device
-from fp8fn._internals import in_graph, is_tracked
 from fp8fn._layers.cross_entropy_chunks import cross_entropy
-from fp8fn._layers.linear import check_layer, linear_bins
-from fp8fn._layers.parts import Bins, autocast_dtype
-from fp8fn._quantized import Quantized, dequantize
-from fp8fn._recipe import Recipe, from_constants, resolve, to_constants, to_text
+from fp8fn._layers.plan import RecipeConstants, plan_for
+from fp8fn._layers.route import autocast_dtype
+from fp8fn._layers.weights import Bins, Weight, as_weight, check_layer, linear_bins
+from fp8fn._quantized import Quantized
+from fp8fn._recipe import Recipe, resolve, to_text
 from fp8fn._state import ScaleState
 
 IGNORED = -100
@@ -45,14 +45,13 @@ def linear_cross_entropy(
     """
     recipe = resolve(recipe)
     bins = linear_bins("linear_cross_entropy", "state", recipe, state)
-    check_layer("linear_cross_entropy", x, weight, bias, recipe)
+    layer = as_weight("linear_cross_entropy", "weight", weight, recipe, bins)
+    check_layer("linear_cross_entropy", x, layer, bias)
     if chunk is not None and (not isinstance(chunk, int) or chunk < 1):
         raise ValueError(f"linear_cross_entropy: chunk must be a positive integer, not {chunk!r}.")
     labels = as_labels("linear_cross_entropy", labels)
     check_labels("linear_cross_entropy", x, labels)
-    weight = dequantize(weight) if isinstance(weight, Quantized) else weight
-    options = (to_constants(recipe), ignore_index, chunk or 0)
-    return chunked_loss(x, weight, bias, bins, labels, None, *options)
+    return chunked_loss(x, layer, bias, labels, None, ignore_index, chunk or 0)
 
 
 def as_labels(where: str, labels: Any) -> Tensor:
@@ -72,67 +71,55 @@ def check_labels(where: str, x: Tensor, labels: Tensor) -> None:
     check_same_device(where, x=x, labels=labels)
 
 
-@in_graph
 def chunked_loss(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    labels: Tensor,
+    count: Tensor | None = None,
+    ignore_index: int = IGNORED,
+    chunk: int = 0,
+) -> Tensor:
+    """The sum of the tokens' losses, over `count` or the labels'. A `chunk` of 0 is the default."""
+    count = (labels != ignore_index).sum() if count is None else count
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    static = (weight.recipe, ignore_index, chunk)
+    return _loss(static, rows, weight.whole(), bias, weight.bins, labels.reshape(-1), count)
+
+
+_as_text = functools.cache(to_text)
+
+
+def _forward(
+    static: tuple[RecipeConstants, int, int],
+    wanted: Any,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     bins: Bins,
     labels: Tensor,
-    count: Tensor | None,
-    recipe: tuple[Any, ...],
-    ignore_index: int,
-    chunk: int,
-) -> Tensor:
-    """The sum of the tokens' losses, over `count` or the labels'. A `chunk` of 0 is the default."""
-    count = (labels != ignore_index).sum() if count is None else count
+    count: Tensor,
+) -> Any:
+    (recipe, ignore_index, chunk), (for_x, for_weight, for_bias, for_bins, *_) = static, wanted
     check_same_device("linear_cross_entropy", x=x, state=bins[0])
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    inputs = (rows, weight, bias, *bins)
-    needed = [t is not None and is_tracked(t) for t in inputs]
     dtype = torch.float64 if x.dtype == torch.float64 else autocast_dtype(x) or x.dtype
-    options = (_as_text(_hashable(recipe)), dtype, ignore_index, chunk, needed)
-    return _Loss.apply(options, *inputs, labels.reshape(-1), count)[0]
+    needed = [bool(flag) for flag in (for_x, for_weight, for_bias, *for_bins)]
+    text = _as_text(plan_for(recipe, x).recipe)
+    loss, *found = cross_entropy(
+        x, weight, bias, *bins, labels, count, text, dtype, ignore_index, chunk, needed
+    )
+    grad_x, grad_weight, grad_bias, *observed = (found.pop(0) if flag else None for flag in needed)
+    dtypes = [None if t is None else t.dtype for t in (x, weight, bias)]
+    return loss, {"grads": [grad_x, grad_weight, grad_bias], "dtypes": dtypes, "observed": observed}
 
 
-def _hashable(constants: Any) -> Any:
-    """A compiled graph may hand tuples back as lists."""
-    return tuple(map(_hashable, constants)) if isinstance(constants, (tuple, list)) else constants
+def _backward(_: Any, wanted: Any, factor: Tensor, grads: Any, dtypes: Any, observed: Any) -> Any:
+    pairs = zip(grads, dtypes, strict=True)
+    scaled = [None if grad is None else _scaled(grad, factor, dtype) for grad, dtype in pairs]
+    return *scaled, [None if seen is None else seen.clone() for seen in observed], None, None
 
 
-@functools.cache
-def _as_text(recipe: tuple[Any, ...]) -> str:
-    return to_text(from_constants(recipe))
-
-
-class _Loss(PerExample):
-    """Returns the loss, and then the gradients of its first six tensors."""
-
-    @staticmethod
-    def forward(options: Any, *tensors: Any) -> tuple[Tensor | None, ...]:
-        loss, *grads = cross_entropy(*tensors, *options)
-        remaining = iter(grads)
-        return loss, *(next(remaining) if needed else None for needed in options[-1])
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        ctx.dtypes = [None if x is None else x.dtype for x in inputs[1:4]]
-        mark_constant(ctx, output[1:])
-        ctx.save_for_backward(*output)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *_: Any) -> Any:
-        if grad is None:
-            return (None,) * 9
-        return None, *_LossGradients.apply(ctx.dtypes, grad, *ctx.saved_tensors), None, None
-
-
-class _LossGradients(Final):
-    @staticmethod
-    def forward(dtypes: Any, factor: Tensor, anchor: Tensor, *grads: Any) -> tuple[Any, ...]:
-        pairs = zip(grads, dtypes, strict=False)
-        scaled = [None if grad is None else _scaled(grad, factor, dtype) for grad, dtype in pairs]
-        return *scaled, *(None if seen is None else seen.clone() for seen in grads[3:])
+_loss = custom_vjp(_forward, _backward)
 
 
 def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8fn._layers.plan import Plan, make_plan
+from fp8fn._layers.plan import Plan, make_plan, observe
+from fp8fn._layers.route import Route
 from fp8fn._recipe import from_text, quantizes
 from fp8fn.kernels import ops, scales
 from fp8fn.kernels.cast.prepare import prepare
@@ -38,8 +39,8 @@ def _empty(x: Tensor, weight: Tensor, dtype: torch.dtype, needed: list[bool]) ->
         *[((scales.BINS,), torch.float32)] * 3,
     ]
     grads = [
-        x.new_empty(shape, dtype=kind) if need else None
-        for (shape, kind), need in zip(kinds, needed, strict=True)
+        x.new_empty(shape, dtype=kind) if wanted else None
+        for (shape, kind), wanted in zip(kinds, needed, strict=True)
     ]
     return [x.new_empty((), dtype=wide(dtype)), *grads]
 
@@ -67,54 +68,47 @@ def cross_entropy(
 ) -> list[Tensor]:
     """The loss, and those that are `needed` of the gradients of the first six arguments."""
     plan = _plan(recipe, target_of(x.device))
-    need_x, need_weight, _, observe_x, observe_weight, observe_grad = needed
+    for_x, for_weight, _, *for_bins = needed
     results = _empty(x, weight, dtype, needed)
     total, grad_x, grad_weight, grad_bias, *observations = results
-    seen_x, seen_weight, seen_grad = seen = [], [], []  # type: ignore[var-annotated]
     losses, labels = total.new_empty(len(x)), labels.contiguous()
-    dtypes = (_for_gradient(x.dtype), _for_gradient(dtype))
-    fp8_grad_x = need_x and plan.grad_input.a is not None
-    fp8_grad_weight = need_weight and plan.grad_weight.a is not None
+    route = Route(plan, _for_gradient(x.dtype), _for_gradient(dtype), dtype)
+    fp8_grad_x = for_x and plan.grad_input.a is not None
+    fp8_grad_weight = for_weight and plan.grad_weight.a is not None
 
     # Converted once, and not in each matmul.
     bias = None if bias is None else bias.to(dtype)
     if plan.forward.b is None:
         weight = weight.to(dtype).to(wide(dtype) if x.is_cpu else dtype)
         x = x.to(dtype)
-    later = plan.grad_input.b if need_x else None
-    cast_weight, cast_weight_t, amax = prepare(weight, plan.forward.b, later, weight_bins)
-    if observe_weight and amax is not None:
-        seen_weight.append(ops.observe(amax, plan.recipe.weight_dtype))
+    later = plan.grad_input.b if for_x else None
+    cast_weight, cast_weight_t, weight_amax = prepare(weight, plan.forward.b, later, weight_bins)
+    seen = observe(plan.recipe, [(None, weight_amax, None)], [for_bins])
     weight_t = (lambda: cast_weight_t or Operand(weight.mT)) if fp8_grad_x else None
 
     def add_chunk(tokens: slice) -> None:
         rows, first = x[tokens], tokens.start == 0
-        later = plan.grad_weight.b if need_weight else None
-        cast_x, x_t, amax = prepare(rows, plan.forward.a, later, x_bins)
-        y = plan.output(cast_x or Operand(rows), cast_weight or Operand(weight), dtype)
+        later = plan.grad_weight.b if for_weight else None
+        cast_x, x_t, x_amax = prepare(rows, plan.forward.a, later, x_bins)
+        y = route.output(cast_x or Operand(rows), cast_weight or Operand(weight))
         targets = Labels(labels[tokens], ignore_index, count)
         grad = softmax_gradient(
-            y, bias, targets, losses[tokens], dtypes[1] if any(needed) else None
+            y, bias, targets, losses[tokens], route.weight_dtype if any(needed) else None
         )
         del y
         if grad is None:
             return
-        if fp8_grad_x or fp8_grad_weight or observe_grad:
-            # An FP8 GEMM has no beta in torch, so its result is added in a pass of its own.
-            of_x, of_weight, observed = plan.gradients(
-                grad, weight_t, x_t, dtypes, grad_bins, observe_grad
-            )
-            _store(grad_x[tokens] if fp8_grad_x else None, of_x, overwrite=True)
-            _store(grad_weight, of_weight, overwrite=first)
-            seen_grad.extend([] if observed is None else [observed])
-        if need_x and not fp8_grad_x:
+        # An FP8 GEMM has no beta in torch, so its result is added in a pass of its own.
+        of_x, of_weight, grad_amax = route.gradients(grad, weight_t, x_t, grad_bins)
+        _store(grad_x[tokens] if fp8_grad_x else None, of_x, overwrite=True)
+        _store(grad_weight, of_weight, overwrite=first)
+        if for_x and not fp8_grad_x:
             _multiply_into(grad_x[tokens], grad, weight, plan.target, overwrite=True)
-        if need_weight and not fp8_grad_weight:
+        if for_weight and not fp8_grad_weight:
             _multiply_into(grad_weight, grad.mT, rows, plan.target, overwrite=first)
         if grad_bias is not None:
             _store(grad_bias, grad.sum(0, dtype=grad_bias.dtype), overwrite=first)
-        if observe_x and amax is not None:
-            seen_x.append(ops.observe(amax, plan.recipe.input_dtype))
+        seen.extend(observe(plan.recipe, [(x_amax, None, grad_amax)], [for_bins]))
 
     chunk = chunk or _default_chunk(len(x), plan, dtype)
     for start in range(0, len(x), chunk):
@@ -122,8 +116,9 @@ def cross_entropy(
     torch.sum(losses, 0, out=total)
     for unwritten in () if len(x) else (grad_weight, grad_bias):
         _store(unwritten, total, overwrite=True)  # the sum of no losses is zero
-    for out, each in zip(observations, seen, strict=True):
+    for out, column in zip(observations, zip(*seen, strict=True), strict=True):
         if out is not None:
+            each = [counts for counts in column if counts is not None]
             torch.sum(torch.stack(each) if each else out.new_empty(0, len(out)), 0, out=out)
     return [result for result in results if result is not None]
 

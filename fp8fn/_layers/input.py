@@ -1,77 +1,87 @@
-"""A layer's input on its way through: cast for forward, kept, and transposed for backward."""
+"""A layer's input on its way through: cast for forward, saved, and transposed for backward."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fp8fn._layers.parts import Call, Kept
+from fp8fn._layers.memo import Memo, Table, notes_on, stamp, table
+from fp8fn._layers.rms_norm import origin
+from fp8fn._layers.route import Route
 from fp8fn.kernels.cast import fused
 from fp8fn.kernels.cast.fused import Normed
-from fp8fn.kernels.cast.specs import Operand
+from fp8fn.kernels.cast.prepare import prepare_part
+from fp8fn.kernels.cast.specs import Casts, Operand
 
 
-class InputCasts(NamedTuple):
-    """Data and scale for forward, the same for backward, and the amax."""
+class Input(NamedTuple):
+    """X [M, K], for the layers that multiply it.
 
-    data: Tensor | None
-    scale: Tensor | None
-    data_t: Tensor | None
-    scale_t: Tensor | None
-    amax: Tensor | None
-
-
-NORM_TENSORS, KEPT_TENSORS = 3, 5
-
-
-@dataclass(frozen=True)
-class Input:
-    """The input of a `call`. If RMSNorm made it, `norm` is that one's `x`, weight and `rstd`.
-
-    The norm keeps those anyway. So such an input is not kept, but made anew in backward.
+    Attributes:
+        bins: the state that its scale comes from, in both directions.
+        casts: its operands, if they exist already. Then `values` are not read.
+        normed: what RMSNorm made it from. The norm saves that anyway, so such an input is not
+            saved, but made anew in backward.
+        shared: where layers note what they make of it in backward, so that they make it once.
     """
 
-    call: Call
-    rounds_twice: bool = False
-
-    def cast(self, x: Tensor, bins: Tensor | None, norm: Sequence[Any]) -> InputCasts:
-        plan = self.call.plan
-        later = plan.grad_weight.b if self.call.keep_input else None
-        if norm[0] is None:
-            straight, transposed, amax = self.call.route.input(x, plan.forward.a, later, bins)
-        else:
-            straight, transposed, amax = fused.prepare_rms_norm(
-                self._normed(*norm), plan.forward.a, None, bins, values=x, later=later
-            )
-        (data, scale), (data_t, scale_t) = straight or (None, None), transposed or (None, None)
-        return InputCasts(data, scale, data_t, scale_t, amax)
+    values: Tensor
+    bins: Tensor | None = None
+    casts: Casts | None = None
+    normed: Normed | None = None
+    shared: Table | None = None
 
     @staticmethod
-    def operand(x: Tensor, casts: InputCasts) -> Operand:
-        return Operand(x) if casts.data is None else Operand(casts.data, casts.scale)
+    def of(
+        x: Tensor, route: Route, bins: Tensor | None, memo: Memo | None, casts: Casts | None
+    ) -> "Input":
+        """For `x` [..., K]. Call it from a function that is marked `in_graph`."""
+        spec = route.plan.forward.a
+        normed = None if casts or not spec or route.whole_amax("x", spec) else origin(x, memo)
+        rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        return Input(rows, bins, casts, normed, table(memo, "backward"))
 
-    def keep(self, x: Tensor, casts: InputCasts, norm: Sequence[Any]) -> Sequence[Tensor | None]:
-        if not self.call.keep_input:
-            return (None,) * KEPT_TENSORS
-        if norm[0] is not None:
-            return None, None, *norm
-        return x.mT if casts.data_t is None else casts.data_t, casts.scale_t, None, None, None
+    @property
+    def amax(self) -> Tensor | None:
+        return self.casts.amax if self.casts else None
 
-    def transposed(self, saved: Sequence[Any], kept: Kept, grad: Tensor) -> Operand:
-        """The operand for the weight's gradient, from what `keep` gave."""
-        data, scale, x, weight, rstd = saved
-        need = self.call.plan.grad_weight.b
-        if rstd is None:
-            return self.call.route.input_t(Operand(data, scale), need, grad)
-        # The layers that share the norm make this once. It goes when the norm's backward has run.
-        made = vars(rstd).setdefault("transposes", {})
-        if need not in made:
-            normed, args = self._normed(x, weight, rstd), (None, need, kept.x_bins, kept.x_amax)
-            cast = need and fused.prepare_rms_norm(normed, *args, earlier=grad).transposed
-            made[need] = cast or Operand(normed.values(grad).mT)
-        return made[need]
+    def cast(self, route: Route, keep: bool) -> Casts:
+        """The operand for forward and, with `keep`, what the weight's gradient needs."""
+        if self.casts:
+            return self.casts
+        spec, later = route.plan.forward.a, route.plan.grad_weight.b if keep else None
+        if self.normed:
+            normed = _as_matrix(self.normed)
+            return fused.prepare_rms_norm(
+                normed, spec, None, self.bins, values=self.values, later=later
+            )
+        return prepare_part(self.values, spec, later, self.bins, route.whole_amax("x", spec, later))
 
-    def _normed(self, x: Tensor, weight: Tensor, rstd: Tensor) -> Normed:
-        rows = rstd.numel()
-        return Normed(x.reshape(rows, len(weight)), weight, rstd.view(rows, 1), self.rounds_twice)
+    def residual(self, casts: Casts, keep: bool) -> "Input":
+        """What backward reads: the amax, and with `keep` the nearest thing to X.mT."""
+        normed, transposed = (self.normed, casts.transposed) if keep else (None, None)
+        values: Any = self.values if keep and not (normed or transposed) else None
+        bins = self.bins if normed else None
+        return Input(values, bins, Casts(None, transposed, casts.amax), normed, self.shared)
+
+    def transposed(self, route: Route, grad: Tensor) -> Operand:
+        """X.mT from a `residual`. A compiled graph makes it after `grad`."""
+        assert self.casts is not None
+        _, saved, amax = self.casts
+        if self.normed is None:
+            return route.input_t(saved or Operand(self.values.mT), grad, self.shared)
+        # The note goes with `rstd`, when the norm's backward has run.
+        spec, notes = route.plan.grad_weight.b, notes_on(self.normed.rstd, self.shared)
+        if (key := (spec, stamp(self.bins))) not in notes:
+            normed = _as_matrix(self.normed)
+            casts = spec and fused.prepare_rms_norm(
+                normed, None, spec, self.bins, amax, earlier=grad
+            )
+            notes[key] = casts.transposed if casts else Operand(normed.values(grad).mT)
+        return notes[key]
+
+
+def _as_matrix(normed: Normed) -> Normed:
+    x, weight, rstd, rounds_twice = normed
+    rows = rstd.numel()
+    return Normed(x.reshape(rows, len(weight)), weight, rstd.view(rows, 1), rounds_twice)

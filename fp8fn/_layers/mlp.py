@@ -1,36 +1,27 @@
 """SwiGLU between three linear layers, with everything that backward needs kept in FP8."""
 
-import dataclasses
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from fp8fn._autodiff.functions import Final, PerExample, mark_constant, new_anchor
-from fp8fn._internals import in_graph, is_tracked
-from fp8fn._layers.input import KEPT_TENSORS, NORM_TENSORS, Input, InputCasts
-from fp8fn._layers.linear import check_layer, describe, input_of, linear_bins, run_layer
-from fp8fn._layers.parts import (
-    DIFFERENTIATED,
-    TENSORS,
-    Call,
-    Kept,
-    Layer,
-    groups,
-    padded_gradients,
-)
-from fp8fn._layers.siblings import Siblings
-from fp8fn._layers.weights import Described, local_layer
+from fp8fn._autodiff.custom_vjp import custom_vjp
+from fp8fn._checks import check_same_device
+from fp8fn._internals import in_graph
+from fp8fn._layers import siblings
+from fp8fn._layers.input import Input
+from fp8fn._layers.linear import apply_linear
+from fp8fn._layers.memo import Memo
+from fp8fn._layers.route import Route
+from fp8fn._layers.siblings import Routes, Weights
+from fp8fn._layers.weights import Bins, Weight, as_weight, check_layer, linear_bins
 from fp8fn._quantized import Quantized
-from fp8fn._recipe import Recipe, quantizes, resolve
+from fp8fn._recipe import Recipe, resolve
 from fp8fn.kernels.cast import fused
 from fp8fn.kernels.cast.fused import Gated
-from fp8fn.kernels.cast.specs import Casts, Operand, OperandSpec
+from fp8fn.kernels.cast.specs import Casts, Join, Operand
 
 _LAYERS = ("gate", "up", "down")
-_KEPT = len(Kept._fields)
 
 
 def gated_mlp(
@@ -55,25 +46,20 @@ def gated_mlp(
     tensor([128.])
     """
     recipe = resolve(recipe)
-    check_layer("gated_mlp", x, gate, None, recipe, "gate")
-    check_layer("gated_mlp", x, up, None, recipe, "up")
-    if gate.shape != up.shape or (hasattr(down, "shape") and down.shape[1:] != gate.shape[:1]):
+    given = zip(_LAYERS, (gate, up, down), _bins(recipe, state), strict=True)
+    weights = [as_weight("gated_mlp", name, weight, recipe, bins) for name, weight, bins in given]
+    check_layer("gated_mlp", x, weights[0], name="gate")
+    check_layer("gated_mlp", x, weights[1], name="up")
+    if gate.shape != up.shape or down.shape[1:] != gate.shape[:1]:
         raise ValueError(
             f"gated_mlp: gate and up must be [H, K] and down [N, H], but they are "
             f"{list(gate.shape)}, {list(up.shape)} and {list(down.shape)}."
         )
-    check_layer("gated_mlp", x.new_empty(0, gate.shape[0]), down, None, recipe, "down")
-    layers = [
-        describe(weight, bins, recipe)
-        for weight, bins in zip((gate, up, down), _bins(recipe, state), strict=True)
-    ]
-    if quantizes(recipe):
-        return local_mlp(x, *layers)
-    hidden = fused.swiglu(*(run_layer(x, layer, None, recipe) for layer in layers[:2]))
-    return run_layer(hidden, layers[2], None, recipe)
+    check_layer("gated_mlp", x.new_empty(0, gate.shape[0]), weights[2], name="down")
+    return apply_mlp(x, weights[0], weights[1], weights[2])
 
 
-def _bins(recipe: Recipe, state: Any) -> list[Any]:
+def _bins(recipe: Recipe, state: Any) -> list[Bins]:
     if isinstance(state, (tuple, list)) and len(state) == len(_LAYERS):
         state = dict(zip(_LAYERS, state, strict=True))
     if isinstance(state, Mapping) and set(state) == set(_LAYERS):
@@ -86,131 +72,115 @@ def _bins(recipe: Recipe, state: Any) -> list[Any]:
     return [linear_bins("gated_mlp", "state", recipe, state)] * len(_LAYERS)
 
 
-@in_graph
-def local_mlp(x: Tensor, gate: Described, up: Described, down: Described) -> Tensor:
-    y = routed_mlp(x, local_layer(gate), local_layer(up), local_layer(down))
-    return y.view(*x.shape[:-1], y.shape[1])
-
-
-def routed_mlp(
-    x: Tensor, gate: Layer, up: Layer, down: Layer, casts: Sequence[Tensor | None] = ()
+def apply_mlp(
+    x: Tensor,
+    gate: Weight,
+    up: Weight,
+    down: Weight,
+    memo: Memo | None = None,
+    casts: Casts | None = None,
 ) -> Tensor:
-    """Like `routed_linear`. `gate` and `up` must have the same recipe."""
-    tensors = (*gate.tensors, *up.tensors, *down.tensors)
-    early = any(t is not None and is_tracked(t) for t in (x, *gate.tensors, *up.tensors))
-    calls = (gate.call(x), up.call(x), down.call(x, needs_grad=early))
-    calls = (*calls[:2], dataclasses.replace(calls[2], input_dtype=calls[0].out_dtype))
-    shared = dataclasses.replace(calls[0], keep_input=calls[0].keep_input or calls[1].keep_input)
-    source, norm = input_of(x, shared, casts)
-
-    keeps = early or calls[2].keep_input
-    in_fp8 = all(call.plan.grad_input.a and call.plan.grad_weight.a for call in calls)
-    kept_as = fused.kept_for_backward(down.plan.target) if keeps and in_fp8 else None
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    pair = Siblings.of(rows, calls[:2], [gate.features, up.features])
-    static = _Static(source, pair, calls[2], keeps, kept_as)
-    return _Mlp.apply(static, rows, *tensors, *norm, *casts)[0]
+    """`gated_mlp`, with the arguments of `apply_linear`. `gate` and `up` must have one recipe."""
+    check_layer("linear", x, gate)
+    check_same_device("linear", x=x, up=up.values, down=down.values)
+    if gate.quantizes:
+        return _mlp(x, gate, up, down, memo, casts)
+    return apply_linear(fused.swiglu(apply_linear(x, gate), apply_linear(x, up)), down)
 
 
-@dataclass(frozen=True)
-class _Static:
-    source: Input
-    pair: Siblings  # gate and up
-    down: Call
-    keeps: bool
-    kept_as: OperandSpec | None
+@in_graph
+def _mlp(
+    x: Tensor, gate: Weight, up: Weight, down: Weight, memo: Memo | None, casts: Casts | None
+) -> Tensor:
+    pair, weights = zip(*(one.bind(x, gathered=bool(casts)) for one in (gate, up)), strict=True)
+    last, down = down.bind(x, behind=pair[0])
+    source = Input.of(x, pair[0], gate.bins[0], memo, casts)
+    together = siblings.can_run_together(source.values, pair)
+    return last.finish(_swiglu_mlp((pair, together, last), source, weights, down))
 
 
-class _Mlp(PerExample):
-    """Returns the result, an anchor, four amaxes, `Gated`, and any new casts of `x`."""
-
-    @staticmethod
-    def forward(static: _Static, x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-        gate, up, down, norm, given = groups(rest, TENSORS, TENSORS, TENSORS, NORM_TENSORS)
-        casts = InputCasts(*given) if given else static.source.cast(x, gate[1], norm)
-        operand, need = Input.operand(x, casts), static.down.plan.forward.a
-        (gate_y, up_y), (gate_amax, up_amax) = static.pair.outputs(operand, (gate, up))
-        hidden, hidden_amax, gated = fused.prepare_swiglu(
-            gate_y, up_y, need, down[1], static.kept_as, static.down.route.whole_amax("x", need)
-        )
-        del gate_y, up_y
-        y, down_amax = static.down.output(hidden, down)
-        kept = (*gated.gate, *gated.up) if static.keeps else (None,) * 4
-        amaxes = (gate_amax, up_amax, down_amax, hidden_amax)
-        return y, new_anchor(y), *amaxes, *kept, *(() if given else casts)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        static, x, *rest = inputs
-        gate, up, down, norm, given = groups(rest, TENSORS, TENSORS, TENSORS, NORM_TENSORS)
-        (_, anchor), (gate_amax, up_amax, down_amax, hidden_amax), gated, made = groups(
-            output, 2, 4, 4
-        )
-        casts = InputCasts(*(given or made))
-        ctx.static, ctx.inputs = static, len(inputs)
-        mark_constant(ctx, output[2:])
-        ctx.save_for_backward(
-            anchor,
-            *static.pair.calls[0].keep(gate, casts.amax, gate_amax),
-            *static.pair.calls[1].keep(up, casts.amax, up_amax),
-            *static.down.keep(down, hidden_amax, down_amax),
-            *static.source.keep(x, casts, norm),
-            *gated,
-        )
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *_: Any) -> Any:
-        if grad is None:
-            return (None,) * ctx.inputs
-        (_, need_x), *layers, rest = groups(ctx.needs_input_grad, 2, TENSORS, TENSORS, TENSORS)
-        needed = (need_x, *(layer[:DIFFERENTIATED] for layer in layers))
-        anchor, *saved = ctx.saved_tensors
-        grad_x, *grads = _MlpGradients.apply((ctx.static, needed), anchor, grad, *saved)
-        return None, grad_x, *padded_gradients(grads), *(None,) * len(rest)
+# The routes of gate and up, whether those run together, and the route of down.
+_Static = tuple[Routes, bool, Route]
 
 
-class _MlpGradients(Final):
-    @staticmethod
-    def forward(given: Any, anchor: Tensor, grad: Tensor, *saved: Any) -> tuple[Any, ...]:
-        static, (need_x, of_gate, of_up, of_down) = given
-        *layers, kept_x, halves = groups(saved, _KEPT, _KEPT, _KEPT, KEPT_TENSORS)
-        gate, up, down = (Kept(*layer) for layer in layers)
-        early = need_x or any(of_gate) or any(of_up)
-        gated = Gated(Operand(*halves[:2]), Operand(*halves[2:]), static.kept_as)
+def _wants_hidden(of_x: Input, of_pair: Weights) -> bool:
+    """Whether a gradient is wanted of anything before the last layer."""
+    return bool(of_x.values) or any(weight.values or any(weight.bins) for weight in of_pair)
 
-        hidden_t = _hidden_t(static.down, gated, down, grad) if of_down[0] else None
-        grad_hidden, *down_grads = static.down.gradients(grad, hidden_t, down, (early, *of_down))
-        del hidden_t
-        if not early:
-            return None, *(None,) * (2 * DIFFERENTIATED), *down_grads
 
-        pair, kept, needed = static.pair, (gate, up), (of_gate, of_up)
-        for_weights = of_gate[0] or of_up[0]
-        grads, casts = _swiglu_grads(pair, gated, grad_hidden, kept, need_x, needed)
-        del grad_hidden
-        input_t = static.source.transposed(kept_x, gate, grad) if for_weights else None
-        grad_x, (of_gate, of_up) = pair.gradients(
-            grads or (grad, grad), input_t, kept, need_x, needed, casts
-        )
-        return grad_x, *of_gate, *of_up, *down_grads
+def _forward(static: _Static, wanted: Any, x: Input, weights: Weights, down: Weight) -> Any:
+    (pair, together, last), (of_x, of_pair, of_down) = static, wanted
+    keep_x, early = any(weight.values for weight in of_pair), _wants_hidden(of_x, of_pair)
+    casts = x.cast(pair[0], keep_x)
+    operand = casts.straight or Operand(x.values)
+    (gate, up), saved = siblings.forward(pair, together, operand, weights, of_x.values)
+
+    keep, spec = early or of_down.values, last.plan.forward.a
+    in_fp8 = all(route.plan.grad_input.a and route.plan.grad_weight.a for route in (*pair, last))
+    kept_as = fused.kept_for_backward(last.plan.target) if keep and in_fp8 else None
+    hidden, hidden_amax, gated = fused.prepare_swiglu(
+        gate, up, spec, down.bins[0], kept_as, last.whole_amax("x", spec)
+    )
+    del gate, up
+    (y,), (down,) = siblings.forward([last], False, hidden, [down], early)
+    residuals = {"x": x.residual(casts, keep_x), "weights": saved, "down": down}
+    return y, residuals | {"gated": gated if keep else None, "hidden_amax": hidden_amax}
+
+
+def _backward(
+    static: _Static,
+    wanted: Any,
+    grad: Tensor,
+    x: Input,
+    weights: Weights,
+    gated: Gated,
+    hidden_amax: Tensor | None,
+    down: Weight,
+) -> Any:
+    (pair, together, last), (of_x, of_pair, of_down) = static, wanted
+    early = _wants_hidden(of_x, of_pair)
+    hidden_t = _hidden_t(last, gated, down.bins[0], grad) if of_down.values else None
+    grad_hidden, (grad_down,) = siblings.backward(
+        [last], None, [grad], hidden_t, hidden_amax, [down], early, [of_down]
+    )
+    del hidden_t
+    if not early:
+        return None, None, grad_down
+
+    for_x, for_weights = of_x.values, any(weight.values for weight in of_pair)
+    join = siblings.join_for(pair, together, for_x, of_pair)
+    grads, casts = _swiglu_grads(pair[0], join, gated, grad_hidden, weights, for_x, for_weights)
+    del grad_hidden
+    input_t = x.transposed(pair[0], grad) if for_weights else None
+    grad_x, grad_pair = siblings.backward(
+        pair, join, grads or (grad, grad), input_t, x.amax, weights, for_x, of_pair, casts
+    )
+    return Input(grad_x), grad_pair, grad_down
 
 
 def _swiglu_grads(
-    pair: Siblings, gated: Gated, grad: Tensor, kept: Sequence[Kept], for_x: bool, needed: Any
+    route: Route,
+    join: Join | None,
+    gated: Gated,
+    grad: Tensor,
+    weights: Weights,
+    for_x: bool,
+    for_weights: bool,
 ) -> tuple[Sequence[Tensor], Sequence[Casts]]:
     """The gradients of gate and up: as values if some matmul reads those, and else as casts."""
     if gated.kept_as is None:
         return [x.to(grad.dtype) for x in fused.swiglu_grads(grad, *gated.values(grad))], ()
-    call, for_weights = pair.calls[0], any(layer[0] for layer in needed)
-    straight = call.plan.grad_input.a if for_x or not for_weights else None
-    transposed = call.plan.grad_weight.a if for_weights else None
-    bins = (kept[0].grad_bins, kept[1].grad_bins)
-    whole, join = call.route.whole_amax("grad", straight, transposed), pair.join_for(for_x, needed)
-    return (), fused.prepare_swiglu_grads(grad, gated, straight, transposed, bins, whole, join)
+    straight, transposed = route.grad_specs(for_x or not for_weights, for_weights)
+    bins = (weights[0].bins[2], weights[1].bins[2])
+    whole_amax = route.whole_amax("grad", straight, transposed)
+    return (), fused.prepare_swiglu_grads(grad, gated, straight, transposed, bins, whole_amax, join)
 
 
-def _hidden_t(down: Call, gated: Gated, kept: Kept, grad: Tensor) -> Operand:
-    need = down.plan.grad_weight.b
-    if need is None:
+def _hidden_t(route: Route, gated: Gated, bins: Tensor | None, grad: Tensor) -> Operand:
+    spec = route.plan.grad_weight.b
+    if spec is None:
         return Operand(fused.swiglu(gated.after(grad).gate.data, gated.up.data).mT)
-    return fused.prepare_swiglu_t(gated, need, kept.x_bins, grad, down.route.whole_amax("x", need))
+    return fused.prepare_swiglu_t(gated, spec, bins, grad, route.whole_amax("x", spec))
+
+
+_swiglu_mlp = custom_vjp(_forward, _backward)

@@ -1,21 +1,24 @@
-"""A recipe on one target: the kernels of its three matmuls, and the backward that they share."""
+"""A recipe on one target: the kernels of its three matmuls."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp8fn._layers.route import LOCAL, GradCasts, Route
-from fp8fn._recipe import MATMULS, Blocks, Recipe, resolve
+from fp8fn._recipe import MATMULS, Blocks, Recipe, from_constants, resolve
 from fp8fn.kernels import ops
 from fp8fn.kernels.blocks import TENSOR
-from fp8fn.kernels.cast.specs import Operand, OperandSpec
+from fp8fn.kernels.cast.fusible import is_traced
+from fp8fn.kernels.cast.specs import OperandSpec
 from fp8fn.kernels.formats import Cast
 from fp8fn.kernels.gemm import matmul
 from fp8fn.kernels.gemm.matmul import Matmul
 from fp8fn.kernels.targets import TRITON_GEMM, Target, target_of, tiles_hold
+
+RecipeConstants = tuple[Any, ...]  # what `to_constants` gives
 
 
 @dataclass(frozen=True)
@@ -33,48 +36,16 @@ class Plan:
         products = (self.forward, self.grad_input, self.grad_weight)
         return [spec for product in products for spec in (product.a, product.b)]
 
-    def output(self, x: Operand, weight: Operand, dtype: torch.dtype) -> Tensor:
-        """The forward matmul."""
-        matmul.warn_if_emulated(self.target, self.forward)
-        return self.forward(x, weight, dtype, fast_accum=True)
 
-    def gradients(
-        self,
-        grad: Tensor,
-        weight_t: Callable[[], Operand] | None,
-        input_t: Operand | None,
-        dtypes: tuple[torch.dtype, torch.dtype],
-        bins: Tensor | None,
-        observe: bool,
-        route: Route = LOCAL,
-        cast: GradCasts | None = None,
-    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        """The gradients of X and W in `dtypes`, and if asked the observation of `grad`.
-
-        X's gradient is computed only if `weight_t` is given, and W's only if `input_t` is. With
-        `cast`, which is what `route.grad` would give, `grad` is not read.
-        """
-        straight, transposed, amax = cast or route.grad(
-            grad, self.grad_input if weight_t else None, self.grad_weight if input_t else None, bins
-        )
-        grad_input = grad_weight = observed = None
-        # In this order, W can arrive during the first matmul and its gradient leave in the second.
-        if input_t:
-            matmul.warn_if_emulated(self.target, self.grad_weight)
-            grad_weight = route.grad_weight(self.grad_weight(transposed, input_t, dtypes[1]))
-        if weight_t:
-            matmul.warn_if_emulated(self.target, self.grad_input)
-            grad_input = self.grad_input(straight, weight_t(), dtypes[0])
-        if observe:
-            if amax is None:  # no matmul needed `grad`
-                amax = largest(grad)
-            observed = ops.observe(amax, self.recipe.grad_dtype)
-        return grad_input, grad_weight() if grad_weight else None, observed
+def plan_for(recipe: RecipeConstants, x: Tensor) -> Plan:
+    """The plan on the device of `x`."""
+    # While the compiler traces, the constants may be symbols, which have no hash.
+    return (_plan.__wrapped__ if is_traced(x) else _plan)(recipe, target_of(x.device))
 
 
-def largest(x: Tensor) -> Tensor:
-    """The amax of a tensor that may be empty."""
-    return torch.cat([x.flatten(), x.new_zeros(1)]).abs().amax().float()
+@functools.cache
+def _plan(recipe: RecipeConstants, target: Target) -> Plan:
+    return make_plan(from_constants(recipe), target)
 
 
 @functools.cache
@@ -102,6 +73,22 @@ def make_plan(recipe: Recipe, target: Target, *, delayed_grad: bool = False) -> 
     )
 
 
+def observe(
+    recipe: Recipe, amaxes: Sequence[Sequence[Tensor | None]], wanted: Sequence[Sequence[Any]]
+) -> list[Any]:
+    """For each layer, those `wanted` of the observations of X, W and G, all in one launch."""
+    dtypes = recipe.input_dtype, recipe.weight_dtype, recipe.grad_dtype
+    asked = {
+        (i, j): amax
+        for i, layer in enumerate(amaxes)
+        for j, amax in enumerate(layer)
+        if wanted[i][j] and amax is not None
+    }
+    counts = ops.observe_each(list(asked.values()), [dtypes[j] for _, j in asked])
+    seen = dict(zip(asked, counts, strict=True))
+    return [tuple(seen.get((i, j)) for j in range(len(dtypes))) for i in range(len(amaxes))]
+
+
 def describe_kernels(recipe: str | Recipe, device: torch.device | str) -> str:
     """One line that says which kernels `recipe` gets on `device`.
 
@@ -124,7 +111,7 @@ def _describe(chosen: Matmul, target: Target) -> str:
         return "high precision"
     if chosen.gemm is None:
         return f"FP8 values multiplied in {'bf16' if chosen.in_bf16 else 'fp32'}"
-    fused = [target.triton and tiles_hold(need.cast.block) for need in (chosen.a, chosen.b)]
+    fused = [target.triton and tiles_hold(spec.cast.block) for spec in (chosen.a, chosen.b)]
     casts = "Triton" if all(fused) else "Triton and torch" if any(fused) else "torch"
     if chosen.gemm == TRITON_GEMM:
         return f"{casts} casts and a Triton FP8 GEMM"

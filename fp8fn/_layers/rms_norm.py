@@ -1,14 +1,13 @@
 """RMSNorm that keeps only its input, and whose result a linear layer can cast without reading it.
 
 The result is an ordinary tensor, so any code may use it. A layer that gets that very tensor looks
-up how it was made. If only such layers use it, a compiled graph never writes it.
+up in the memo how it was made. If only such layers use it, a compiled graph never writes it.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fp8fn._autodiff.functions import PerExample
 from fp8fn._internals import (
@@ -19,30 +18,31 @@ from fp8fn._internals import (
     is_transformed,
     version,
 )
+from fp8fn._layers.memo import Memo, notes_on, table
 from fp8fn.kernels.cast.fused import Normed
 from fp8fn.kernels.cast.fusible import is_traced
 
-_ORIGINS = WeakIdKeyDictionary()
-
 
 @in_graph
-def rms_norm(x: Tensor, weight: Tensor, eps: float, rounds_twice: bool) -> Tensor:
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float, rounds_twice: bool, memo: Memo | None = None
+) -> Tensor:
     """RMSNorm over the last dim, computed in fp32. `rounds_twice` is as in `Normed`."""
     if x.dtype != torch.float32 and (is_tracked(x) or is_tracked(weight)):
         x = x.clone()  # a module keeps an fp32 copy, so its caller may go on to change `x` in place
     y, rstd = _RmsNorm.apply(x, weight, eps, rounds_twice)
-    versions = [version(t) for t in (y, x, weight)]
-    if None not in versions:
-        _ORIGINS[y] = Normed(x, weight, rstd, rounds_twice), versions
+    if None not in (versions := [version(x), version(weight)]):
+        notes_on(y, table(memo, "norms"))["origin"] = (
+            Normed(x, weight, rstd, rounds_twice),
+            versions,
+        )
     return y
 
 
-def origin(y: Tensor) -> Normed | None:
+def origin(y: Tensor, memo: Memo | None) -> Normed | None:
     """What `rms_norm` made `y` from, if it did and nothing has been changed in place since."""
-    normed, versions = _ORIGINS.get(y, (None, None))
-    if normed is None or versions != [version(t) for t in (y, normed.x, normed.weight)]:
-        return None
-    return normed
+    normed, versions = notes_on(y, table(memo, "norms")).get("origin", (None, None))
+    return normed if normed and versions == [version(normed.x), version(normed.weight)] else None
 
 
 def _has_kernel(x: Tensor, *others: Tensor) -> bool:

@@ -1,91 +1,124 @@
-"""How a linear layer comes by its operands, and where its results go."""
+"""The three matmuls of one call of a linear layer, and how they come by their operands."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
 from torch import Tensor
 
+from fp8fn._layers.memo import Table
+from fp8fn._layers.plan import Plan
 from fp8fn.kernels.cast.prepare import WholeAmax, prepare, prepare_part
 from fp8fn.kernels.cast.specs import Casts, Operand, OperandSpec
-from fp8fn.kernels.gemm.matmul import Matmul
+from fp8fn.kernels.gemm.matmul import warn_if_emulated
 
-GradCasts = tuple[Operand, Operand, Tensor | None]  # G, its transpose, and its amax
-Needs = tuple[OperandSpec | None, OperandSpec | None]  # of W, and of its transpose for backward
-Made = tuple[Operand, Tensor | None]  # W, and the amax for its transpose if that is known
-
-
-class Ready(NamedTuple):
-    """What was made of a weight before its layer ran. Each route reads the fields that it knows."""
-
-    data: Tensor | None = None
-    scale: Tensor | None = None
-    data_t: Tensor | None = None
-    scale_t: Tensor | None = None
-    amax: Tensor | None = None
-    amax_t: Tensor | None = None
+if TYPE_CHECKING:
+    from fp8fn._layers.weights import Weight
 
 
+@dataclass(frozen=True)
 class Route:
-    """The route on one device. On a mesh, a subclass communicates at these points.
+    """Y = X W.mT and its gradients, on one device. It holds no tensors.
 
-    A method that returns a function may have started a transfer, which that function waits for.
+    Subclasses read a stored weight, or communicate over a mesh. A method that returns a function
+    may have started a transfer, which that function waits for.
     """
 
-    def features(self, weight: Tensor) -> int:
-        """The number of rows of W, given what the layer holds of it."""
-        return weight.shape[0]
+    plan: Plan
+    input_dtype: torch.dtype
+    weight_dtype: torch.dtype
+    out_dtype: torch.dtype
+    input_shape: Sequence[int] = ()
+    out_shape: Sequence[int] = ()
 
-    def input(
+    def output(self, x: Operand, weight: Operand) -> Tensor:
+        """The forward matmul."""
+        warn_if_emulated(self.plan.target, self.plan.forward)
+        return self.plan.forward(x, weight, self.out_dtype, fast_accum=True)
+
+    def gradients(
         self,
-        x: Tensor,
-        straight: OperandSpec | None,
-        transposed: OperandSpec | None,
+        grad: Tensor,
+        weight_t: Callable[[], Operand] | None,
+        input_t: Operand | None,
         bins: Tensor | None,
-    ) -> Casts:
-        """What `prepare` gives for X."""
-        return prepare_part(
-            x, straight, transposed, bins, self.whole_amax("x", straight, transposed)
+        casts: Casts | None = None,
+    ) -> tuple[Any, Any, Tensor | None]:
+        """The backward matmuls: grad_x if `weight_t` is given, and grad_weight if `input_t` is.
+
+        The third result is the amax of `grad`, which is there if `bins` are. With `casts`, which
+        are what `cast_grad` would give, `grad` is not read.
+        """
+        plan, grad_x, grad_weight = self.plan, None, None
+        straight, transposed, amax = casts or self.cast_grad(
+            grad, bool(weight_t), bool(input_t), bins
+        )
+        # In this order, W can arrive during the first matmul and its gradient leave in the second.
+        if input_t:
+            warn_if_emulated(plan.target, plan.grad_weight)
+            grad_t = transposed or Operand(grad.mT)
+            grad_weight = self.reduce_grad(plan.grad_weight(grad_t, input_t, self.weight_dtype))
+        if weight_t:
+            warn_if_emulated(plan.target, plan.grad_input)
+            grad_x = plan.grad_input(straight or Operand(grad), weight_t(), self.input_dtype)
+        if bins is not None and amax is None:  # no matmul read `grad`, which may be empty
+            amax = torch.cat([grad.flatten(), grad.new_zeros(1)]).abs().amax().float()
+        return grad_x, grad_weight() if grad_weight else None, amax
+
+    def weight(self, weight: Weight) -> tuple[Operand, Tensor | None]:
+        """W for forward, and the amax for its transpose if that is known."""
+        operand, _, amax = weight.casts
+        if operand is None:
+            spec, later = self.plan.forward.b, self.plan.grad_input.b
+            operand, _, amax = prepare(weight.values, spec, None, weight.bins[1], later=later)
+        return operand or Operand(weight.values), amax
+
+    def weight_t(self, weight: Weight, grad: Tensor) -> Callable[[], Operand]:
+        """W.mT for backward, from `Weight.residual`. A compiled graph makes it after `grad`."""
+        values, (_, transposed, amax), spec = weight.values, weight.casts, self.plan.grad_input.b
+        return lambda: (
+            transposed
+            or prepare(values, None, spec, weight.bins[1], amax, earlier=grad).transposed
+            or Operand(values.mT)
         )
 
-    def whole_amax(self, name: str, *needs: OperandSpec | None) -> WholeAmax:
+    def input_t(self, saved: Operand, grad: Tensor, shared: Table | None) -> Operand:
+        """X.mT for backward, from what forward saved of it."""
+        return saved
+
+    def grad_specs(self, for_x: bool, for_weight: bool) -> tuple[OperandSpec | None, ...]:
+        """The specs of G and G.mT, for those of the backward matmuls that run."""
+        plan = self.plan
+        return plan.grad_input.a if for_x else None, plan.grad_weight.a if for_weight else None
+
+    def cast_grad(self, grad: Tensor, for_x: bool, for_weight: bool, bins: Tensor | None) -> Casts:
+        straight, transposed = self.grad_specs(for_x, for_weight)
+        whole_amax = self.whole_amax("grad", straight, transposed)
+        return prepare_part(grad, straight, transposed, bins, whole_amax)
+
+    @property
+    def casts_grad_alone(self) -> bool:
+        """Whether `cast_grad` needs nothing from other ranks."""
+        return True
+
+    def whole_amax(self, name: str, *specs: OperandSpec | None) -> WholeAmax:
         """How to find the amax for "x" or "grad", if that of a larger tensor must be used."""
         return None
 
-    def input_t(self, kept: Operand, need: OperandSpec | None, grad: Tensor) -> Operand:
-        """The transpose of X in backward, from what forward kept."""
-        return kept
+    def reduce_grad(self, grad_weight: Tensor) -> Callable[[], Tensor]:
+        """The gradient of `Weight.values`, from the product G.mT X."""
+        return lambda: grad_weight
 
-    def weight(self, weight: Tensor, needs: Needs, bins: Tensor | None, ready: Ready) -> Made:
-        """W for forward."""
-        operand, _, amax = prepare(weight, needs[0], None, bins, later=needs[1])
-        return operand or Operand(weight), amax
-
-    def keep(self, weight: Tensor, ready: Ready) -> Operand:
-        """What backward gets of W. It is alive anyway, so it is cast again, not kept twice."""
-        return Operand(weight)
-
-    def weight_t(
-        self, kept: Operand, need: OperandSpec | None, bins: Tensor | None, amax: Any, grad: Tensor
-    ) -> Callable[[], Operand]:
-        """The transpose of W in backward."""
-        weight = kept.data
-        return lambda: (
-            prepare(weight, None, need, bins, amax, earlier=grad)[1] or Operand(weight.mT)
-        )
-
-    def grad(
-        self, grad: Tensor, straight: Matmul | None, transposed: Matmul | None, bins: Tensor | None
-    ) -> GradCasts:
-        """G and its transpose for those of the two matmuls that will run, and its amax."""
-        first, second = (None if matmul is None else matmul.a for matmul in (straight, transposed))
-        a, b, amax = prepare_part(grad, first, second, bins, self.whole_amax("grad", first, second))
-        return a or Operand(grad), b or Operand(grad.mT), amax
-
-    def output(self, y: Tensor) -> Tensor:
-        return y
-
-    def grad_weight(self, grad: Tensor) -> Callable[[], Tensor]:
-        return lambda: grad
+    def finish(self, y: Tensor) -> Tensor:
+        """The layer's result from the matrix that `output` gave, in differentiable operations."""
+        return y.view(self.out_shape)
 
 
-LOCAL = Route()
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    device = x.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return None

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8fn._autodiff.functions import Final, PerExample, new_anchor
+from fp8fn._autodiff.custom_vjp import custom_vjp
 from fp8fn._checks import check_same_device
-from fp8fn._internals import in_graph, is_tracked
+from fp8fn._internals import in_graph
 from fp8fn._layers.plan import Plan, make_plan
+from fp8fn._layers.route import Route
 from fp8fn._quantized import Quantized, check_quantized, extents
 from fp8fn._recipe import Recipe
 from fp8fn._state import ScaleState, bins_of
-from fp8fn.kernels import blocks
+from fp8fn.kernels import blocks, ops
 from fp8fn.kernels.blocks import TENSOR, Block
 from fp8fn.kernels.cast.recast import transpose
 from fp8fn.kernels.cast.specs import Operand
@@ -110,45 +111,39 @@ def _plan(x: Cast, weight: Cast, delayed: bool, device: torch.device) -> Plan:
 def _scaled_matmul(
     a: tuple[Any, ...], b: tuple[Any, ...], bins: Tensor | None, out_dtype: torch.dtype
 ) -> Tensor:
-    x_carrier, x_data, x_scale, x_cast = _as_matrix(*a)
-    *b_leaves, b_cast = _as_matrix(*b)
-    w_carrier, w_data, w_scale = (leaf.mT for leaf in b_leaves)  # type: ignore[attr-defined]
-    plan = _plan(x_cast, b_cast.transposed, bins is not None, x_data.device)
-    static = (plan, out_dtype, is_tracked(w_carrier), is_tracked(x_carrier))
-    y, _ = _ScaledMatmul.apply(static, x_carrier, w_carrier, bins, x_data, x_scale, w_data, w_scale)
-    return y.view(*a[0].shape[:-1], w_data.shape[0])
+    x, x_data, x_scale, x_cast = _as_matrix(*a)
+    carrier, data, scale, cast = _as_matrix(*b)
+    plan = _plan(x_cast, cast.transposed, bins is not None, x_data.device)
+    route = Route(plan, x.dtype, carrier.dtype, out_dtype)
+    y = _matmul(route, x, carrier.mT, bins, Operand(x_data, x_scale), Operand(data.mT, scale.mT))
+    return y.view(*a[0].shape[:-1], data.shape[1])
 
 
-class _ScaledMatmul(PerExample):
-    @staticmethod
-    def forward(static: Any, x: Tensor, weight: Tensor, bins: Any, *operands: Tensor) -> Any:
-        plan, out_dtype, _, _ = static
-        y = plan.output(Operand(*operands[:2]), Operand(*operands[2:]), out_dtype)
-        return y, new_anchor(y)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        (ctx.plan, _, keep_x, keep_weight), x, weight, bins, *operands = inputs
-        ctx.dtypes = (x.dtype, weight.dtype)
-        ctx.set_materialize_grads(False)
-        keep = (keep_x, keep_x, keep_weight, keep_weight)
-        kept = [t if needed else None for t, needed in zip(operands, keep, strict=True)]
-        ctx.save_for_backward(output[1], bins, *kept)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, _: Any) -> Any:
-        if grad is None:
-            return (None,) * 8
-        anchor, *saved = ctx.saved_tensors
-        static = (ctx.plan, ctx.dtypes, ctx.needs_input_grad[1:4])
-        return None, *_ScaledMatmulGradients.apply(static, anchor, grad, *saved), *(None,) * 4
+def _forward(
+    route: Route,
+    wanted: Any,
+    _x: Tensor,
+    _weight: Tensor,
+    bins: Tensor | None,
+    x: Operand,
+    weight: Operand,
+) -> Any:
+    """The two unread arguments are the carriers, which get the gradients."""
+    for_x, for_weight, *_ = wanted
+    residuals = {"x": x if for_weight else None, "weight": weight if for_x else None, "bins": bins}
+    return route.output(x, weight), residuals
 
 
-class _ScaledMatmulGradients(Final):
-    @staticmethod
-    def forward(static: Any, anchor: Tensor, grad: Tensor, bins: Any, *operands: Tensor) -> Any:
-        plan, dtypes, (need_x, need_weight, observe) = static
-        x, weight = Operand(*operands[:2]), Operand(*operands[2:])
-        weight_t = functools.partial(transpose, weight, plan.forward.b, plan.grad_input.b)
-        input_t = transpose(x, plan.forward.a, plan.grad_weight.b) if need_weight else None
-        return plan.gradients(grad, weight_t if need_x else None, input_t, dtypes, bins, observe)
+def _backward(
+    route: Route, wanted: Any, grad: Tensor, x: Operand, weight: Operand, bins: Tensor | None
+) -> Any:
+    plan: Any = route.plan  # all three matmuls are in FP8, so none lacks a spec
+    for_x, for_weight, for_bins, *_ = wanted
+    weight_t = functools.partial(transpose, weight, plan.forward.b, plan.grad_input.b)
+    input_t = transpose(x, plan.forward.a, plan.grad_weight.b) if for_weight else None
+    grad_x, grad_weight, amax = route.gradients(grad, weight_t if for_x else None, input_t, bins)
+    observed = ops.observe(amax, plan.recipe.grad_dtype) if for_bins and amax is not None else None
+    return grad_x, grad_weight, observed, None, None
+
+
+_matmul = custom_vjp(_forward, _backward)

@@ -1,174 +1,182 @@
-"""Layers that multiply one input, such as q, k and v, or gate and up.
+"""Forward and backward of the layers that multiply one input: one, or q, k and v, or gate and up.
 
-On a GPU their casts share launches. In each direction where no scale would span two of them, they
-also share one GEMM.
+On a GPU they run `together`, and their casts share launches. In each direction where no scale would
+span two of them, they also share one GEMM. Otherwise each follows its own route.
 """
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from fp8fn._layers.parts import Call, Kept, observations
-from fp8fn._layers.route import LOCAL, Ready
+from fp8fn._layers.plan import observe
+from fp8fn._layers.route import Route
+from fp8fn._layers.weights import Weight
 from fp8fn.kernels.cast.prepare import by_triton, prepare_by_triton
 from fp8fn.kernels.cast.specs import Casts, Join, Operand
 from fp8fn.kernels.gemm import matmul
 
-# For a layer: whether the gradients of its weight and of its three bins are needed.
-Needed = Sequence[bool]
-Gradients = tuple[Tensor | None, ...]
+Routes = Sequence[Route]
+Weights = Sequence[Weight]
 
 
-@dataclass(frozen=True)
-class Siblings:
-    """The calls of one or more layers, and the output features of each.
+def can_run_together(x: Tensor, routes: Routes) -> bool:
+    """For the matrix `x`."""
+    first, plan = routes[0], routes[0].plan
+    return (
+        all(route.plan is plan and route.weight_dtype == first.weight_dtype for route in routes)
+        and all(product.gemm for product in (plan.forward, plan.grad_input))
+        and by_triton(x, *plan.operands)
+        and all(_features(routes))
+        and first.casts_grad_alone
+    )
 
-    Unless they run `together`, each does what it would do alone.
+
+def forward(
+    routes: Routes, together: bool, x: Operand, weights: Weights, keep: bool, *, copy: bool = False
+) -> tuple[Sequence[Tensor], Weights]:
+    """Each layer's result and `Weight.residual`. With `copy`, none is a view of a joint result."""
+    plan = routes[0].plan
+    joined = together and plan.forward.can_join("n", _features(routes))
+    if together:
+        operands, amaxes = _weights(routes, weights, joined)
+        ys = [route.output(x, operand) for route, operand in zip(routes, operands, strict=False)]
+    else:
+        ys, amaxes = [], []
+        for route, weight in zip(routes, weights, strict=True):
+            operand, amax = route.weight(weight)
+            ys.append(route.output(x, operand))
+            amaxes.append(amax)
+    if joined:
+        ys = list(ys[0].split(_features(routes), 1))
+        ys = [y.clone(memory_format=torch.contiguous_format) for y in ys] if copy else ys
+    return ys, [weight.residual(amax, keep) for weight, amax in zip(weights, amaxes, strict=True)]
+
+
+def join_for(routes: Routes, together: bool, for_x: bool, wanted: Weights) -> Join | None:
+    """How the results' gradients are cast as one, or None if each is cast alone."""
+    plan, for_weights = routes[0].plan, {weight.values for weight in wanted}
+    if not together or len(for_weights) > 1 or not (for_x or any(for_weights)):
+        return None
+    straight = for_x and plan.grad_input.can_join("k", _features(routes))
+    return Join(1, straight, any(for_weights) and plan.grad_weight.can_join("m", _features(routes)))
+
+
+def backward(
+    routes: Routes,
+    join: Join | None,
+    grads: Sequence[Any],
+    input_t: Operand | None,
+    x_amax: Tensor | None,
+    weights: Weights,
+    for_x: bool,
+    wanted: Weights,
+    casts: Sequence[Casts] = (),
+) -> tuple[Any, list[Weight | None]]:
+    """The input's gradient, and each weight's with its observations.
+
+    With `casts`, which are made as `join` says, `grads` only order a compiled graph.
     """
-
-    calls: tuple[Call, ...]
-    sizes: tuple[int, ...]
-    together: bool
-
-    @staticmethod
-    def of(x: Tensor, calls: Sequence[Call], sizes: Sequence[int]) -> "Siblings":
-        """For the matrix `x`."""
-        first, plan = calls[0], calls[0].plan
-        together = (
-            len(calls) > 1
-            and all(call.plan is plan and call.weight_dtype == first.weight_dtype for call in calls)
-            and all(product.gemm for product in (plan.forward, plan.grad_input))
-            and by_triton(x, *plan.operands)
-            and all(sizes)
-            and first.route.whole_amax("grad", plan.grad_input.a) is None
-            and first.route.whole_amax("grad", plan.grad_weight.a) is None
-        )
-        return Siblings(tuple(calls), tuple(sizes), together)
-
-    @property
-    def joins_forward(self) -> bool:
-        """Whether the results are columns of one matrix."""
-        return self.together and self.calls[0].plan.forward.can_join("n", self.sizes)
-
-    @property
-    def _has_fresh_weights(self) -> bool:
-        return all(call.route is LOCAL for call in self.calls)
-
-    def outputs(
-        self, x: Operand, layers: Sequence[Sequence[Any]]
-    ) -> tuple[Sequence[Tensor], Sequence[Tensor | None]]:
-        """Each layer's result, and its weight's amax."""
-        if not self.together:
-            pairs = [call.output(x, one) for call, one in zip(self.calls, layers, strict=True)]
-            return [y for y, _ in pairs], [amax for _, amax in pairs]
-        plan, dtype = self.calls[0].plan, self.calls[0].out_dtype
-        spec, later = plan.forward.b, plan.grad_input.b
-        joined = self.joins_forward
-        weights: Sequence[Any]
-        if self._has_fresh_weights:
-            join, (whole, _, bins, *_) = Join(0, joined, False), zip(*layers, strict=True)
-            casts = prepare_by_triton(whole, spec, None, bins, later=later, join=join)
-            weights, _, amaxes = zip(*casts, strict=True)
-        else:
-            made = [
-                call.route.weight(weight, (spec, later), bins, Ready(*ready))
-                for call, (weight, _, bins, _, *ready) in zip(self.calls, layers, strict=True)
-            ]
-            weights, amaxes = zip(*made, strict=True)
-            weights = [matmul.join(weights, spec, 0)] if joined and spec else weights
-        if joined:
-            return plan.output(x, weights[0], dtype).split(list(self.sizes), 1), amaxes
-        return [plan.output(x, weight, dtype) for weight in weights], amaxes
-
-    def join_for(self, need_x: bool, needed: Sequence[Needed]) -> Join | None:
-        """How to cast the results' gradients for `gradients`, or None if each is cast alone."""
-        plan, for_weights = self.calls[0].plan, {layer[0] for layer in needed}
-        if not self.together or len(for_weights) > 1 or not (need_x or True in for_weights):
-            return None
-        straight = need_x and plan.grad_input.can_join("k", self.sizes)
-        return Join(1, straight, True in for_weights and plan.grad_weight.can_join("m", self.sizes))
-
-    def gradients(
-        self,
-        grads: Sequence[Tensor | None],
-        input_t: Operand | None,
-        kept: Sequence[Kept],
-        need_x: bool,
-        needed: Sequence[Needed],
-        casts: Sequence[Casts] = (),
-    ) -> tuple[Tensor | None, list[Gradients]]:
-        """The input's gradient, and for each layer those of its weight and its three bins.
-
-        With `casts`, which are made as `join_for` says, `grads` only order a compiled graph.
-        """
-        given = [grad for grad in grads if grad is not None]
-        join = self.join_for(need_x, needed)
-        if join is not None and len(given) == len(grads):
-            return self._together(given, input_t, kept, need_x, needed, casts, join)
-        each: list[Gradients] = []
-        for i, (call, grad) in enumerate(zip(self.calls, grads, strict=True)):
-            if grad is None:
-                each.append((None,) * (1 + len(needed[i])))
-                continue
-            operand, cast = input_t if needed[i][0] else None, casts[i] if casts else None
-            each.append(call.gradients(grad, operand, kept[i], (need_x, *needed[i]), cast))
-        return _sum([layer[0] for layer in each]), [layer[1:] for layer in each]
-
-    def _together(
-        self,
-        grads: Sequence[Tensor],
-        input_t: Operand | None,
-        kept: Sequence[Kept],
-        need_x: bool,
-        needed: Sequence[Needed],
-        casts: Sequence[Any],
-        join: Join,
-    ) -> tuple[Tensor | None, list[Gradients]]:
-        first, plan = self.calls[0], self.calls[0].plan
-        weights_t = self._weights_t(kept, join.straight, grads[0]) if need_x else list
-        if not casts:
-            specs = plan.grad_input.a if need_x else None, plan.grad_weight.a if input_t else None
-            casts = prepare_by_triton(grads, *specs, [one.grad_bins for one in kept], join=join)
-
-        pending: Sequence[Callable[[], Tensor | None]] = [lambda: None] * len(grads)
-        if input_t:
-            parts = [
-                plan.grad_weight(cast.transposed or Operand(grad.mT), input_t, first.weight_dtype)
-                for cast, grad in zip(casts[: 1 if join.transposed else None], grads, strict=False)
-            ]
-            if join.transposed:
-                parts = [part.detach() for part in parts[0].split(list(self.sizes))]
-            pending = [c.route.grad_weight(g) for c, g in zip(self.calls, parts, strict=True)]
-        pairs: Any = zip(casts, weights_t(), strict=False)
-        grad_x = _sum([plan.grad_input(cast.straight, w, first.input_dtype) for cast, w in pairs])
-
-        amaxes = [(k.x_amax, k.weight_amax, c.amax) for k, c in zip(kept, casts, strict=True)]
-        seen = observations(plan.recipe, amaxes, [layer[1:] for layer in needed])
-        return grad_x, [(wait(), *layer) for wait, layer in zip(pending, seen, strict=True)]
-
-    def _weights_t(
-        self, kept: Sequence[Any], joined: bool, grad: Tensor
-    ) -> Callable[[], Sequence[Any]]:
-        """A function that gives the weights' transposes, or the one that joins them."""
-        spec = self.calls[0].plan.grad_input.b
-        assert spec is not None
-        if self._has_fresh_weights:
-            weights, bins = [one.weight for one in kept], [one.weight_bins for one in kept]
-            amaxes, join = [one.weight_amax for one in kept], Join(0, False, joined)
-            return lambda: [
-                casts.transposed
-                for casts in prepare_by_triton(
-                    weights, None, spec, bins, amaxes, join=join, earlier=grad
+    used = [i for i, grad in enumerate(grads) if grad is not None]
+    if join and len(used) == len(grads):
+        terms, grad_weights, amaxes = _joined(routes, join, grads, input_t, weights, for_x, casts)
+    else:
+        terms, grad_weights, amaxes = zip(
+            *(
+                routes[i].gradients(
+                    grads[i],
+                    routes[i].weight_t(weights[i], grads[i]) if for_x else None,
+                    input_t if wanted[i].values else None,
+                    weights[i].bins[2],
+                    casts[i] if casts else None,
                 )
-            ][: 1 if joined else None]
-        started = [call.weight_t(one, grad) for call, one in zip(self.calls, kept, strict=True)]
-        if joined:
-            return lambda: [matmul.join([wait() for wait in started], spec, 1)]
-        return lambda: [wait() for wait in started]
+                for i in used
+            ),
+            strict=True,
+        )
+    results: list[Weight | None] = [None] * len(grads)
+    seen = [(x_amax, weights[i].casts.amax, amax) for i, amax in zip(used, amaxes, strict=True)]
+    observations = observe(routes[0].plan.recipe, seen, [wanted[i].bins for i in used])
+    for i, grad_weight, observed in zip(used, grad_weights, observations, strict=True):
+        results[i] = Weight(grad_weight, observed)
+    return functools.reduce(operator.add, terms) if for_x else None, results
 
 
-def _sum(terms: Sequence[Tensor | None]) -> Tensor | None:
-    given = [term for term in terms if term is not None]
-    return sum(given[1:], given[0]) if given else None
+def _joined(
+    routes: Routes,
+    join: Join,
+    grads: Sequence[Tensor],
+    input_t: Operand | None,
+    weights: Weights,
+    for_x: bool,
+    casts: Sequence[Any],
+) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
+    """`Route.gradients` for all layers at once. Where they are joined, grad_x has one term."""
+    first, plan = routes[0], routes[0].plan
+    weights_t = _weights_t(routes, weights, join.straight, grads[0]) if for_x else list
+    if not casts:
+        straight, transposed = first.grad_specs(for_x, bool(input_t))
+        bins = [weight.bins[2] for weight in weights]
+        casts = prepare_by_triton(grads, straight, transposed, bins, join=join)
+
+    pending: Sequence[Callable[[], Tensor | None]] = [lambda: None] * len(grads)
+    if input_t:
+        parts = [
+            plan.grad_weight(cast.transposed or Operand(grad.mT), input_t, first.weight_dtype)
+            for cast, grad in zip(casts[: 1 if join.transposed else None], grads, strict=False)
+        ]
+        if join.transposed:
+            parts = [part.detach() for part in parts[0].split(_features(routes))]
+        pending = [route.reduce_grad(part) for route, part in zip(routes, parts, strict=True)]
+    pairs: Any = zip(casts, weights_t(), strict=False)
+    terms = [plan.grad_input(cast.straight, w, first.input_dtype) for cast, w in pairs]
+    return terms, [wait() for wait in pending], [cast.amax for cast in casts]
+
+
+def _weights(routes: Routes, weights: Weights, joined: bool) -> tuple[Sequence[Any], list[Any]]:
+    """The weights' operands, or the one that joins them, and their amaxes."""
+    spec, later = routes[0].plan.forward.b, routes[0].plan.grad_input.b
+    assert spec is not None
+    if _are_fresh(routes, weights):
+        values, bins = [w.values for w in weights], [w.bins[1] for w in weights]
+        casts = prepare_by_triton(
+            values, spec, None, bins, later=later, join=Join(0, joined, False)
+        )
+        return [c.straight for c in casts[: 1 if joined else None]], [c.amax for c in casts]
+    operands, amaxes = zip(
+        *(r.weight(w) for r, w in zip(routes, weights, strict=True)), strict=True
+    )
+    return [matmul.join(operands, spec, 0)] if joined else operands, list(amaxes)
+
+
+def _weights_t(
+    routes: Routes, weights: Weights, joined: bool, grad: Tensor
+) -> Callable[[], Sequence[Any]]:
+    """A function that gives the weights' transposes, or the one that joins them."""
+    spec = routes[0].plan.grad_input.b
+    assert spec is not None
+    if _are_fresh(routes, weights):
+        values, bins = [w.values for w in weights], [w.bins[1] for w in weights]
+        amaxes, join = [w.casts.amax for w in weights], Join(0, False, joined)
+        return lambda: [
+            casts.transposed
+            for casts in prepare_by_triton(
+                values, None, spec, bins, amaxes, join=join, earlier=grad
+            )
+        ][: 1 if joined else None]
+    started = [route.weight_t(w, grad) for route, w in zip(routes, weights, strict=True)]
+    if joined:
+        return lambda: [matmul.join([wait() for wait in started], spec, 1)]
+    return lambda: [wait() for wait in started]
+
+
+def _are_fresh(routes: Routes, weights: Weights) -> bool:
+    is_cast = any(weight.casts.straight or weight.casts.transposed for weight in weights)
+    return not is_cast and all(type(route) is Route for route in routes)
+
+
+def _features(routes: Routes) -> list[int]:
+    return [route.out_shape[-1] for route in routes]

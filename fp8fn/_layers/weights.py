@@ -1,70 +1,141 @@
-"""Weights that reach a layer in FP8: stored that way, or cast once for many microbatches."""
+"""A layer's weight, wherever its FP8 operands come from."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from fp8fn._autodiff.functions import without_gradient
+from fp8fn._autodiff.custom_vjp import without_gradient
+from fp8fn._checks import check_same_device, check_source
 from fp8fn._internals import in_graph
-from fp8fn._layers.parts import Bins, Layer
-from fp8fn._layers.plan import Plan, make_plan
-from fp8fn._layers.route import LOCAL, Made, Needs, Ready, Route
-from fp8fn._quantized import Quantized, extents
-from fp8fn._recipe import from_constants
+from fp8fn._layers.plan import Plan, RecipeConstants, plan_for
+from fp8fn._layers.route import Route, autocast_dtype
+from fp8fn._quantized import Quantized, check_quantized, dequantize, extents
+from fp8fn._recipe import MATMULS, Recipe, to_constants
+from fp8fn._state import LINEAR_TENSORS, bins_of
 from fp8fn.kernels import blocks
-from fp8fn.kernels.cast.fusible import is_traced
 from fp8fn.kernels.cast.prepare import prepare
 from fp8fn.kernels.cast.recast import recast
-from fp8fn.kernels.cast.specs import Operand, OperandSpec
+from fp8fn.kernels.cast.specs import Casts, Operand
 from fp8fn.kernels.formats import Cast
 from fp8fn.kernels.gemm import matmul
 from fp8fn.kernels.gemm.matmul import Matmul
 from fp8fn.kernels.ops import after
-from fp8fn.kernels.targets import Target, target_of
 
-# A layer as tensors and plain constants: its weight or the carrier of a `Quantized` one, its bins,
-# what is `Ready`, its recipe, and for a `Quantized` weight what `format_of` gives.
-Described = tuple[Tensor, Bins, Sequence[Tensor | None], tuple[Any, ...], Sequence[int]]
-
-
-def plan_for(recipe: tuple[Any, ...], x: Tensor) -> Plan:
-    """The plan on the device of `x`, for a recipe that is given as constants."""
-    # While the compiler traces, the constants may be symbols, which have no hash.
-    return (_plan.__wrapped__ if is_traced(x) else _plan)(recipe, target_of(x.device))
+# The state of delayed scaling for a layer's input, weight and output gradient.
+Bins = tuple[Tensor | None, Tensor | None, Tensor | None]
+NO_BINS: Bins = (None, None, None)
 
 
-@functools.cache
-def _plan(recipe: tuple[Any, ...], target: Target) -> Plan:
-    return make_plan(from_constants(recipe), target)
+class Source(Protocol):
+    """Where a weight is, if not whole and in high precision. A NamedTuple, like `Weight`."""
+
+    def bind(self, route: Route, weight: "Weight", gathered: bool) -> tuple[Route, "Weight"]:
+        """What `Weight.bind` returns, from what it would be for a fresh weight."""
+
+    def whole(self, weight: "Weight") -> Tensor:
+        """What `Weight.whole` returns."""
 
 
-def format_of(weight: Quantized) -> tuple[int, ...]:
-    """Its block and whether its scales are powers of two, as numbers that could be a shape."""
-    return *(extent + 1 for extent in extents(weight)), int(weight.power_of_two)
+class Weight(NamedTuple):
+    """A linear layer without its bias. It holds only tensors and constants, so a graph can take it.
+
+    Make one with `fresh`, `stored`, `precast` or `parallel._linear.route.sharded`. Code that Dynamo
+    traces must not call `_replace`, whose result torch 2.11 cannot pass to a graph.
+
+    Attributes:
+        values: what gets the gradient: W [N, K], a shard of it, or a `Quantized` carrier.
+        bins: the scale state, whose gradient is the observations.
+        casts: the operands that exist already. Any other is cast when it is needed.
+    """
+
+    values: Tensor
+    bins: Bins = NO_BINS
+    recipe: RecipeConstants = ()
+    source: Source | None = None
+    casts: Casts = Casts()
+
+    @staticmethod
+    def fresh(values: Tensor, recipe: Recipe, bins: Bins = NO_BINS) -> "Weight":
+        """A weight in high precision, which is cast for each matmul."""
+        return Weight(values, bins, to_constants(recipe))
+
+    @staticmethod
+    def stored(weight: Quantized, recipe: Recipe, bins: Bins = NO_BINS) -> "Weight":
+        """A weight that exists only in FP8."""
+        source = Stored(extents(weight), weight.power_of_two)
+        casts = Casts(Operand(weight.data, weight.scale))
+        return Weight(weight.carrier, bins, to_constants(recipe), source, casts)
+
+    @staticmethod
+    def precast(values: Tensor, casts: Casts, recipe: Recipe, bins: Bins = NO_BINS) -> "Weight":
+        """A weight with the `casts` that `cast_weight` made of it, once for many microbatches."""
+        return Weight(values, bins, to_constants(recipe), None, casts)
+
+    @property
+    def quantizes(self) -> bool:
+        """Whether any matmul is in FP8."""
+        return any(pair is not None for pair in self.recipe[: len(MATMULS)])
+
+    def whole(self) -> Tensor:
+        """W [N, K] in high precision."""
+        return self.values if self.source is None else self.source.whole(self)
+
+    def bind(
+        self, x: Tensor, *, behind: Route | None = None, gathered: bool = False
+    ) -> tuple[Route, "Weight"]:
+        """The route of a call on `x`, and the weight as that route reads it.
+
+        With `behind`, the input is what that route makes of `x`. `gathered` says that `x` stands
+        for tokens that were gathered in FP8. Call it from a function that is marked `in_graph`.
+        """
+        check_same_device("linear", x=x, state=self.bins[0])
+        shape, dtype = (
+            (x.shape, x.dtype) if behind is None else (behind.out_shape, behind.out_dtype)
+        )
+        dtypes = dtype, self.values.dtype, autocast_dtype(x) or dtype
+        route = Route(plan_for(self.recipe, x), *dtypes, shape, (*shape[:-1], self.values.shape[0]))
+        return (route, self) if self.source is None else self.source.bind(route, self, gathered)
+
+    def residual(self, amax: Tensor | None, keep: bool) -> "Weight":
+        """What backward reads: the state, `amax`, and with `keep` the nearest thing to W.mT.
+
+        `values` are alive anyway, so a fresh weight is cast again rather than kept twice.
+        """
+        straight, transposed, _ = self.casts if keep else Casts()
+        values: Any = self.values if keep and not straight else None
+        casts = Casts(None if transposed else straight, transposed, amax)
+        return Weight(values, self.bins, casts=casts)
 
 
-def read_format(format: Sequence[int]) -> tuple[blocks.Block, bool]:
-    rows, columns, power_of_two = map(int, format)
-    return (rows - 1, columns - 1), bool(power_of_two)
+class Stored(NamedTuple):
+    """The source of a weight that exists only in FP8, with the fields of its `Quantized`."""
+
+    block: blocks.Block
+    power_of_two: bool
+
+    def bind(self, route: Route, weight: Weight, gathered: bool) -> tuple[Route, Weight]:
+        data, scale = _stored_operand(weight)
+        cast = Cast(data.dtype, tuple(map(int, self.block)), self.power_of_two)
+        operand = Operand(
+            data.detach(), scale.detach().reshape(blocks.grid(data.shape, cast.block))
+        )
+        route = dataclasses.replace(route, plan=_adapted(route.plan, cast))
+        return _StoredRoute(**vars(route), cast=cast), weight._replace(casts=Casts(operand))
+
+    def whole(self, weight: Weight) -> Tensor:
+        data, scale = _stored_operand(weight)
+        block = self.block if scale.ndim else None
+        return dequantize(Quantized(data, scale, weight.values, block, self.power_of_two))
 
 
-def local_layer(described: Described) -> Layer:
-    """A layer whose weight is whole. Call it from a function that is marked `in_graph`."""
-    weight, bins, given, recipe, format = described
-    plan, ready = plan_for(recipe, weight), Ready(*given)
-    if ready.data is None:
-        return Layer(plan, LOCAL, weight, bins, ready)
-    if not format:
-        return Layer(plan, _Precast(), weight, bins, ready)
-    assert ready.scale is not None
-    stored = Cast(ready.data.dtype, *read_format(format))
-    scale = ready.scale.detach().reshape(blocks.grid(weight.shape, stored.block))
-    ready = Ready(ready.data.detach(), scale)
-    return Layer(_adapted(plan, stored), _Stored(stored), weight, bins, ready)
+def _stored_operand(weight: Weight) -> tuple[Tensor, Tensor]:
+    data, scale = weight.casts.straight or Operand(weight.values)
+    assert scale is not None
+    return data, scale
 
 
 @functools.cache
@@ -86,61 +157,86 @@ def _adapted(plan: Plan, stored: Cast) -> Plan:
     )
 
 
-@dataclass(frozen=True)
-class _Stored(Route):
-    """The weight exists only in FP8. A matmul that needs other blocks casts its values again."""
+@dataclass(frozen=True, kw_only=True)
+class _StoredRoute(Route):
+    """A matmul that needs other blocks than those of `cast` casts the stored values again."""
 
     cast: Cast
 
-    def weight(self, weight: Tensor, needs: Needs, bins: Tensor | None, ready: Ready) -> Made:
-        stored, need = self.keep(weight, ready), needs[0]
-        if need is not None and need.cast == self.cast:
+    def weight(self, weight: Weight) -> tuple[Operand, Tensor | None]:
+        stored, spec = Operand(*_stored_operand(weight)), self.plan.forward.b
+        if spec is not None and spec.cast == self.cast:
             return stored, None
-        return recast(stored, self.cast.block, need, transposed=False), None
+        return recast(stored, self.cast.block, spec, transposed=False), None
 
-    def keep(self, weight: Tensor, ready: Ready) -> Operand:
-        assert ready.data is not None
-        return Operand(ready.data, ready.scale)
-
-    def weight_t(
-        self, kept: Operand, need: OperandSpec | None, bins: Tensor | None, amax: Any, grad: Tensor
-    ) -> Callable[[], Operand]:
-        data, scale = kept
-        assert scale is not None
-        if need is not None and need.cast == self.cast.transposed:
+    def weight_t(self, weight: Weight, grad: Tensor) -> Callable[[], Operand]:
+        (data, scale), spec = _stored_operand(weight), self.plan.grad_input.b
+        if spec is not None and spec.cast == self.cast.transposed:
             return lambda: Operand(data.mT, scale.mT)
         return lambda: recast(
-            Operand(data, after(scale, grad)), self.cast.block, need, transposed=True
+            Operand(data, after(scale, grad)), self.cast.block, spec, transposed=True
         )
 
 
-class _Precast(Route):
-    """`cast_weight` has made both operands."""
-
-    def weight(self, weight: Tensor, needs: Needs, bins: Tensor | None, ready: Ready) -> Made:
-        assert ready.data is not None
-        return Operand(ready.data, ready.scale), None if ready.amax is None else ready.amax.clone()
-
-    def keep(self, weight: Tensor, ready: Ready) -> Operand:
-        assert ready.data_t is not None
-        return Operand(ready.data_t, ready.scale_t)
-
-    def weight_t(
-        self, kept: Operand, need: OperandSpec | None, bins: Tensor | None, amax: Any, grad: Tensor
-    ) -> Callable[[], Operand]:
-        return lambda: kept
-
-
 @in_graph
-def cast_weight(
-    weight: Tensor, bins: Tensor | None, recipe: tuple[Any, ...]
-) -> tuple[Tensor | None, ...]:
-    """The first five fields of `Ready`, from one pass over the weight where the recipe allows."""
+def cast_weight(weight: Weight) -> Casts:
+    """Both operands of a fresh weight, from one pass over it where the recipe allows."""
 
-    def run(weight: Tensor, bins: Tensor | None) -> Sequence[Tensor | None]:
-        plan = plan_for(recipe, weight)
-        straight, transposed, amax = prepare(weight, plan.forward.b, plan.grad_input.b, bins)
-        operands = (*(straight or Operand(weight)), *(transposed or Operand(weight.mT)), amax)
-        return [None if x is None else x.detach() for x in operands]
+    def run(values: Tensor, bins: Tensor | None) -> Casts:
+        plan = plan_for(weight.recipe, values)
+        straight, transposed, amax = prepare(values, plan.forward.b, plan.grad_input.b, bins)
+        return Casts(straight or Operand(values), transposed or Operand(values.mT), amax)
 
-    return without_gradient(run, weight, bins)
+    return without_gradient(run, weight.values, weight.bins[1])
+
+
+def as_weight(where: str, name: str, weight: Any, recipe: Recipe, bins: Bins) -> Weight:
+    """The `Weight` for the tensor or `Quantized` that a user passed as the argument `name`."""
+    if isinstance(weight, Quantized):
+        check_quantized(where, name, weight)
+        return Weight.stored(weight, recipe, bins)
+    if not isinstance(weight, Tensor):
+        raise TypeError(f"{where}: {name} must be a tensor, not {type(weight).__name__}.")
+    return Weight.fresh(weight, recipe, bins)
+
+
+def linear_bins(where: str, name: str, recipe: Recipe, state: Any) -> Bins:
+    """The bins of the layer's state that a user passed as the argument `name`."""
+    if not recipe.delayed:
+        if state is not None and not (isinstance(state, (Mapping, tuple, list)) and not state):
+            raise ValueError(
+                f"{where}: this recipe takes its scales from the data, so {name} would be "
+                "ignored. Use recipe='delayed', or pass no state."
+            )
+        return NO_BINS
+    if not isinstance(state, Mapping) or set(state) != set(LINEAR_TENSORS):
+        raise ValueError(
+            f"{where}: a delayed recipe needs {name} to be a layer's state, from "
+            f"init_linear_state(), not {type(state).__name__}."
+        )
+    x, weight, grad = (bins_of(where, f"{name}['{key}']", state[key]) for key in LINEAR_TENSORS)
+    return x, weight, grad
+
+
+def check_layer(
+    where: str, x: Tensor, weight: Weight, bias: Tensor | None = None, name: str = "weight"
+) -> None:
+    """`x`, `weight` and `bias` must fit each other. The route of a shard checks its shapes."""
+    values = weight.values
+    if weight.quantizes:
+        check_source(where, "x", x)
+        check_source(where, name, values)
+    elif not x.is_floating_point():
+        raise TypeError(f"{where}: x is {x.dtype}, but must be a floating-point tensor.")
+    if weight.source is None or isinstance(weight.source, Stored):
+        if x.ndim < 1 or values.ndim != 2 or x.shape[-1] != values.shape[1]:
+            raise ValueError(
+                f"{where}: x must be [..., K] and {name} [N, K], but x is {list(x.shape)} and "
+                f"{name} is {list(values.shape)}."
+            )
+        if bias is not None and bias.shape != values.shape[:1]:
+            raise ValueError(
+                f"{where}: {name} is {list(values.shape)}, so bias must be [{values.shape[0]}], "
+                f"not {list(bias.shape)}."
+            )
+    check_same_device(where, x=x, **{name: values}, bias=bias)

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from fp8fn._internals import has_hooks
-from fp8fn._layers.parts import autocast_dtype
+from fp8fn._layers.memo import Memo
 from fp8fn._layers.rms_norm import rms_norm
+from fp8fn._layers.route import autocast_dtype
 from fp8fn._model.selection import Selection
 from fp8fn._model.shared_inputs import link_siblings
 from fp8fn._model.skeleton import mix_in
@@ -43,6 +44,7 @@ def fuse(module: nn.Module, skeleton: nn.Module, selection: Selection) -> list[s
             mix_in(copy, GatedMlp)
         else:
             continue
+        copy.register_buffer("fp8_scope", None, persistent=False)
         fused.append(name)
     return fused
 
@@ -127,13 +129,13 @@ class _RmsNorm:
             and self.fp8_watcher is None
         )
         if fits and self.fp8_rounds_twice:
-            return rms_norm(x, weight, self.variance_epsilon, True)
+            return rms_norm(x, weight, self.variance_epsilon, True, Memo(self.fp8_scope))
         # For 16 bits, torch's own has a default eps and an autocast rule that vary by version.
         if fits and x.dtype == weight.dtype == torch.float32:
             eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps
-            return rms_norm(x, weight, eps, False)
+            return rms_norm(x, weight, eps, False, Memo(self.fp8_scope))
         if fits and x.dtype == weight.dtype and self.eps is not None and not autocast_dtype(x):
-            return rms_norm(x, weight, self.eps, False)
+            return rms_norm(x, weight, self.eps, False, Memo(self.fp8_scope))
         return super().forward(*args, **kwargs)  # type: ignore[misc]
 
 

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from fp8fn._internals import has_hooks
 from fp8fn._layers.cross_entropy import as_labels, check_labels, chunked_loss
-from fp8fn._layers.parts import NO_BINS
+from fp8fn._layers.weights import Weight
 from fp8fn._model.skeleton import mix_in, obstacle
-from fp8fn._recipe import Recipe, to_constants
+from fp8fn._recipe import Recipe
 
-_HIGH_PRECISION = to_constants(Recipe.named("none"))
+_HIGH_PRECISION = Recipe.named("none")
 _REFUSED = "loss: this model {}. Use apply(..., labels=labels).loss, which holds all the logits."
 
 
@@ -81,13 +81,13 @@ class _Head:
         labels, ignore_index, count, _ = self.fp8_target
         check_labels("loss", input, labels)
         if hasattr(self, "fp8_recipe"):
-            weight, bins, recipe = self.whole_weight(), self.bins(), self.fp8_constants
+            weight = self.described()
         else:
-            weight, bins, recipe = self.weight, NO_BINS, _HIGH_PRECISION
-        loss = chunked_loss(input, weight, self.bias, bins, labels, count, recipe, ignore_index, 0)
+            weight = Weight.fresh(self.weight, _HIGH_PRECISION)
+        loss = chunked_loss(input, weight, self.bias, labels, count, ignore_index)
         # fp32, so that a model's `logits.float()` gives the same tensor.
         nothing = torch.full((), torch.nan, dtype=torch.float32, device=input.device)
-        logits = nothing.expand(*input.shape[:-1], len(weight))
+        logits = nothing.expand(*input.shape[:-1], self.out_features)
         self.fp8_taken = (loss, logits, torch.zeros_like(loss))
         return logits
 

@@ -1,19 +1,18 @@
 """A skeleton's linear layer, and the slots through which `functional_call` fills it."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fp8fn._checks import check_same_device
-from fp8fn._layers.linear import check_layer, run_layer
-from fp8fn._layers.mlp import local_mlp
-from fp8fn._layers.parts import NO_BINS, Bins
-from fp8fn._layers.weights import Described, format_of, read_format
+from fp8fn._layers.linear import apply_linear
+from fp8fn._layers.memo import Memo
+from fp8fn._layers.mlp import apply_mlp
+from fp8fn._layers.weights import NO_BINS, Bins, Stored, Weight
 from fp8fn._model.skeleton import is_conv1d, mix_in
-from fp8fn._quantized import Quantized, check_quantized, dequantize
+from fp8fn._quantized import Quantized, check_quantized, extents
 from fp8fn._recipe import Recipe, to_constants
+from fp8fn.kernels.cast.specs import Casts, Operand
 
 BINS_SLOTS = ("fp8_input", "fp8_weight", "fp8_grad_output")
 SCOPE_SLOT = "fp8_scope"
@@ -43,7 +42,9 @@ def stored_slots(name: str, weight: Quantized, transposed: bool) -> dict[str, Te
     slots = {"weight": stand_in.expand(weight.shape)}
     weight = weight.mT if transposed else weight
     # The format is the shape of an empty tensor, since only tensors reach a recomputed layer.
-    format = weight.scale.new_empty((0, *format_of(weight)))
+    format = weight.scale.new_empty(
+        (0, *(n + 1 for n in extents(weight)), int(weight.power_of_two))
+    )
     tensors = {"data": weight.data, "scale": weight.scale, "carrier": weight.carrier}
     return slots | {f"fp8_{key}": x for key, x in tensors.items()} | {"fp8_format": format}
 
@@ -55,40 +56,37 @@ class Fp8Linear:
     fp8_followers: tuple[Any, ...] = ()
 
     def forward(self: Any, input: Tensor) -> Tensor:
-        layer = self.described()
-        check_layer("linear", input, layer[0], self.bias, self.fp8_recipe)
-        followers = [(other.fp8_sibling, other.described()) for other in self.fp8_followers]
-        shared = (self.fp8_scope, self.fp8_sibling, followers)
-        y = run_layer(input, layer, self.bias, self.fp8_recipe, *shared)
+        followers = [other.described() for other in self.fp8_followers]
+        y = apply_linear(input, self.described(), self.bias, Memo(self.fp8_scope), followers)
         if self.fp8_watcher is None:
             return y
         return self.fp8_watcher(self.fp8_name, input, self.whole_weight(), y)
 
     def gated(self: Any, x: Tensor, up: Any, down: Any) -> Tensor:
         """`gated_mlp` with this layer as the gate."""
-        layers = self.described(), up.described(), down.described()
-        check_layer("linear", x, layers[0][0], None, self.fp8_recipe)
-        check_same_device("linear", x=x, up=layers[1][0], down=layers[2][0])
-        return local_mlp(x, *layers)
+        return apply_mlp(
+            x, self.described(), up.described(), down.described(), Memo(self.fp8_scope)
+        )
 
     def bins(self: Any) -> Bins:
         if self.fp8_recipe.delayed:
             return self.fp8_input, self.fp8_weight, self.fp8_grad_output
         return NO_BINS
 
-    def described(self: Any) -> Described:
+    def described(self: Any) -> Weight:
+        casts = Casts(Operand(self.fp8_data, self.fp8_scale))
         if self.fp8_format is not None:
-            stored, format = (self.fp8_data, self.fp8_scale), tuple(self.fp8_format.shape[1:])
-            return self.fp8_carrier, self.bins(), stored, self.fp8_constants, format
-        ready: Sequence[Tensor | None] = ()
-        if self.fp8_data is not None:
-            ready = tuple([getattr(self, slot) for slot in READY_SLOTS])
-        return self.whole_weight(), self.bins(), ready, self.fp8_constants, ()
+            _, rows, columns, power_of_two = map(int, self.fp8_format.shape)
+            source = Stored((rows - 1, columns - 1), bool(power_of_two))
+            return Weight(self.fp8_carrier, self.bins(), self.fp8_constants, source, casts)
+        values = self.weight.mT if self.fp8_transposed else self.weight
+        if self.fp8_data is None:
+            return Weight.fresh(values, self.fp8_recipe, self.bins())
+        casts = Casts(
+            casts.straight, Operand(self.fp8_data_t, self.fp8_scale_t), self.fp8_cast_amax
+        )
+        return Weight.precast(values, casts, self.fp8_recipe, self.bins())
 
     def whole_weight(self: Any) -> Tensor:
         """The weight as [N, K], in high precision."""
-        if self.fp8_format is None:
-            return self.weight.mT if self.fp8_transposed else self.weight
-        block, power_of_two = read_format(self.fp8_format.shape[1:])
-        leaves = (self.fp8_data, self.fp8_scale, self.fp8_carrier)
-        return dequantize(Quantized(*leaves, block if self.fp8_scale.ndim else None, power_of_two))
+        return self.described().whole()

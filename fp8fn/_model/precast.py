@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fp8fn._internals import check_on_device
-from fp8fn._layers.weights import cast_weight
+from fp8fn._layers.weights import Weight, cast_weight
 from fp8fn._model.arguments import check_names
 from fp8fn._model.linear_module import BINS_SLOTS, READY_SLOTS
 from fp8fn._model.skeleton import join_name
@@ -22,7 +22,9 @@ def cast_all(weights: Weights, state: Mapping[str, Tensor]) -> dict[str, Any]:
     layers = {}
     for name, (layer, weight) in weights.items():
         weight = weight.mT if layer.fp8_transposed else weight
-        made = cast_weight(weight, state.get(join_name(name, BINS_SLOTS[1])), layer.fp8_constants)
+        bins = (None, state.get(join_name(name, BINS_SLOTS[1])), None)
+        casts: Any = cast_weight(Weight.fresh(weight, layer.fp8_recipe, bins))
+        made = (*casts.straight, *casts.transposed, casts.amax)
         layers[layer.fp8_label] = {
             slot: x for slot, x in zip(READY_SLOTS, made, strict=True) if x is not None
         }

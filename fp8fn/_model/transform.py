@@ -12,7 +12,7 @@ from fp8fn._autodiff.remat import has_cache, slots
 from fp8fn._checks import some
 from fp8fn._internals import torch_pytree
 from fp8fn._layers.cross_entropy import IGNORED
-from fp8fn._layers.linear import linear_bins
+from fp8fn._layers.weights import linear_bins
 from fp8fn._model import fusion, linear_module, precast
 from fp8fn._model.arguments import Params, check_filled, check_names, check_params
 from fp8fn._model.attention import route_attention
@@ -119,6 +119,7 @@ class Transformed:
         for name, recipe in self.recipes.items():
             linear_module.convert(self._skeleton.get_submodule(name), name, recipe)
         fused = fusion.fuse(module, self._skeleton, selection) if fuse else []
+        self._scoped = [*self.layers, *fused]
         self._summary = summarize(module, selection, fused, self._compiled)
         route_attention(module, self._skeleton)
         self._arrange(module, recomputed)
@@ -333,7 +334,7 @@ class Transformed:
 
     def _layer_slots(self, state: Any, device: torch.device) -> Tensors:
         scope = torch.empty(0, device=device)
-        tensors = {join_name(name, linear_module.SCOPE_SLOT): scope for name in self.layers}
+        tensors = {join_name(name, linear_module.SCOPE_SLOT): scope for name in self._scoped}
         if not self._delayed:
             linear_bins("apply", "state", self.recipe, state)
             return tensors

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8fn._layers.linear import describe, linear_bins, run_layer
+from fp8fn._layers.linear import apply_linear
+from fp8fn._layers.memo import Memo
+from fp8fn._layers.weights import Weight, linear_bins
 from fp8fn._model.skeleton import is_linear
 from fp8fn._recipe import Recipe, quantizes, resolve
 from fp8fn._state import init_linear_state
@@ -89,8 +91,8 @@ def _seconds(
 
     def run(count: int) -> Any:
         def layers(x: Tensor, *weights: Tensor) -> list[Tensor]:
-            scope, weights = x.new_empty(0), weights or (weight,) * count
-            return [run_layer(x, describe(w, bins, recipe), None, recipe, scope) for w in weights]
+            memo, weights = Memo.new(x.device), weights or (weight,) * count
+            return [apply_linear(x, Weight.fresh(w, recipe, bins), None, memo) for w in weights]
 
         results, pullback = torch.func.vjp(layers, x, *[weight] * (count * trained))[:2]
         return results, pullback([grad] * count)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fp8fn
+from fp8fn._layers.memo import Memo
 from fp8fn._layers.plan import make_plan
 from fp8fn._layers.rms_norm import origin, rms_norm
 from fp8fn.kernels import targets
@@ -127,11 +128,12 @@ def test_an_eager_norm_takes_a_few_launches(dtype, rounds_twice):
     x, weight = (
         torch.empty(s, device="cuda", dtype=dtype).requires_grad_() for s in ((2, 9, 64), 64)
     )
+    memo = Memo.new(x.device)
     with counting() as counts:
-        y = rms_norm(x, weight, 1e-6, rounds_twice)
+        y = rms_norm(x, weight, 1e-6, rounds_twice, memo)
         grads = torch.autograd.grad(y, (x, weight), y.detach())
     assert [(t.shape, t.dtype) for t in (y, *grads)] == [(t.shape, dtype) for t in (x, x, weight)]
-    assert (origin(y).rstd.shape, origin(y).rstd.dtype) == ((2, 9, 1), torch.float32)
+    assert (origin(y, memo).rstd.shape, origin(y, memo).rstd.dtype) == ((2, 9, 1), torch.float32)
     assert counts["launches"] <= 5
 
 

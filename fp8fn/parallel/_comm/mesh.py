@@ -4,18 +4,14 @@ import math
 import os
 import socket
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-# An axis as plain constants, which a compiled graph can hold: the fields of `Axis`.
-AxisConstants = tuple[str, int, int, str]
 
-
-@dataclass(frozen=True)
-class Axis:
+class Axis(NamedTuple):
     """One axis of a mesh as this rank sees it. The default is an axis of this rank alone."""
 
     name: str = ""
@@ -24,7 +20,8 @@ class Axis:
     group: str = ""
 
 
-ALONE: AxisConstants = ("", 1, 0, "")
+AxisConstants = Axis
+ALONE = Axis()
 
 
 @dataclass(frozen=True)
@@ -61,7 +58,7 @@ def resized(shape: Any, dim: int, length: int) -> list[int]:
     return [length if d == dim else n for d, n in enumerate(shape)]
 
 
-def axes_of(where: str, mesh: Any) -> list[AxisConstants]:
+def axes_of(where: str, mesh: Any) -> list[Axis]:
     """Every axis of `mesh`."""
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(
@@ -70,16 +67,16 @@ def axes_of(where: str, mesh: Any) -> list[AxisConstants]:
         )
     names = mesh.mesh_dim_names or [str(d) for d in range(mesh.ndim)]
     return [
-        (name, mesh.size(d), mesh.get_local_rank(d), mesh.get_group(d).group_name)
+        Axis(name, mesh.size(d), mesh.get_local_rank(d), mesh.get_group(d).group_name)
         for d, name in enumerate(names)
     ]
 
 
-def axis_of(where: str, axis: Any) -> AxisConstants:
+def axis_of(where: str, axis: Any) -> Axis:
     """The only axis of a mesh that must have just one."""
     axes = axes_of(where, axis)
     if len(axes) != 1:
-        names = tuple(name for name, *_ in axes)
+        names = tuple(one.name for one in axes)
         raise ValueError(f"{where}: needs one axis, as in mesh[{names[0]!r}], but got {names}.")
     return axes[0]
 

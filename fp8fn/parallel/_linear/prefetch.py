@@ -1,64 +1,50 @@
 """Communication for many weights at once: their amaxes, and the gather of a block's."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp8fn._autodiff.functions import without_gradient
+from fp8fn._autodiff.custom_vjp import without_gradient
 from fp8fn._internals import in_graph
-from fp8fn._layers.weights import plan_for
+from fp8fn._layers.plan import plan_for
+from fp8fn._layers.weights import Weight
 from fp8fn.parallel._comm import wire
-from fp8fn.parallel._comm.mesh import Axis, AxisConstants
 from fp8fn.parallel._comm.parcels import Parcel
-from fp8fn.parallel._linear.layers import Place, route_at
-from fp8fn.parallel._linear.route import Weight, weight_amaxes
-
-# A weight's piece, its bins, its amax if ranks share it, its recipe as constants, and its place.
-Stored = tuple[Tensor, Tensor | None, Tensor | None, tuple[Any, ...], Place]
+from fp8fn.parallel._linear.route import Amaxes, source_of, weight_amaxes
 
 
 @in_graph
-def find_amaxes(weights: Sequence[Stored]) -> tuple[Tensor | None, ...]:
-    """For each weight in turn, the shared amaxes of its casts for forward and for backward."""
-
-    def run(weights: Sequence[Stored]) -> Any:
-        described: list[Weight] = []
-        for piece, bins, _, recipe, place in weights:
-            plan = plan_for(recipe, piece)
-            described.append((route_at(place), piece, plan.forward.b, plan.grad_input.b, bins))
-        return [amax for pair in weight_amaxes(described) for amax in pair]
-
-    return without_gradient(run, weights)
+def find_amaxes(weights: Sequence[Weight]) -> list[Amaxes]:
+    """`Sharded.amaxes` for each of these sharded weights."""
+    plans = [plan_for(weight.recipe, weight.values) for weight in weights]
+    return without_gradient(weight_amaxes, list(weights), plans)
 
 
 @in_graph
-def start_gather(weights: Sequence[Stored], axis: AxisConstants, earlier: Tensor | None) -> Tensor:
+def start_gather(weights: Sequence[Weight], earlier: Tensor | None) -> Tensor:
     """Start one gather of all these weights, once `earlier` exists. It is for `finish_gather`."""
 
-    def run(weights: Sequence[Stored], earlier: Tensor | None) -> Any:
-        packed = [part for parcel in _parcels(weights) for part in parcel.pack(earlier)]
-        return [wire.start_stack(torch.cat(packed), Axis(*axis))]
+    def run(weights: Sequence[Weight], earlier: Tensor | None) -> Tensor:
+        packed = [part for weight in weights for part in _parcel(weight).pack(earlier)]
+        return wire.start_stack(torch.cat(packed), source_of(weights[0]).fsdp)
 
-    return without_gradient(run, weights, earlier)[0]
+    return without_gradient(run, list(weights), earlier)
 
 
 @in_graph
 def finish_gather(
-    pending: Tensor, weights: Sequence[Stored], axis: AxisConstants, following: Tensor | None
+    pending: Tensor, weights: Sequence[Weight], following: Tensor | None
 ) -> tuple[Tensor, ...]:
-    """For each weight, its bytes from every rank, once the `following` gather has been started."""
+    """`Sharded.rows` for each weight, once the `following` gather has been started."""
 
-    def run(pending: Tensor, following: Tensor | None) -> Any:
-        return [wire.not_before(wire.wait(pending, Axis(*axis)), following)]
+    def run(pending: Tensor, following: Tensor | None) -> Tensor:
+        return wire.not_before(wire.wait(pending, source_of(weights[0]).fsdp), following)
 
-    (rows,) = without_gradient(run, pending, following)
-    return rows.split([parcel.nbytes for parcel in _parcels(weights)], dim=1)
+    rows = without_gradient(run, pending, following)
+    return rows.split([_parcel(weight).nbytes for weight in weights], dim=1)
 
 
-def _parcels(weights: Sequence[Stored]) -> list[Parcel]:
-    return [
-        Parcel(piece, route_at(place).stored, plan_for(recipe, piece).forward.b, bins, amax)
-        for piece, bins, amax, recipe, place in weights
-    ]
+def _parcel(weight: Weight) -> Parcel:
+    source, spec = source_of(weight), plan_for(weight.recipe, weight.values).forward.b
+    return Parcel(weight.values, source.cut, spec, weight.bins[1], source.amaxes[0])

@@ -1,102 +1,167 @@
-"""The route of a linear layer whose weight, and perhaps whose tokens, are cut over a mesh."""
+"""The route of a linear layer whose weight, and perhaps whose tokens, are sharded over a mesh."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from torch import Tensor
 
-from fp8fn._layers.route import GradCasts, Made, Needs, Ready, Route
+from fp8fn._autodiff.enclosing import is_recomputing
+from fp8fn._layers.memo import Table, notes_on
+from fp8fn._layers.plan import Plan
+from fp8fn._layers.route import Route
+from fp8fn._layers.weights import NO_BINS, Bins, Weight
+from fp8fn._recipe import Recipe, to_constants
 from fp8fn.kernels import blocks, ops
 from fp8fn.kernels.cast.prepare import WholeAmax, prepare
 from fp8fn.kernels.cast.recast import transpose
-from fp8fn.kernels.cast.specs import Operand, OperandSpec
-from fp8fn.kernels.gemm.matmul import Matmul
+from fp8fn.kernels.cast.specs import Casts, Operand, OperandSpec
 from fp8fn.parallel._comm import wire
-from fp8fn.parallel._comm.mesh import Axis, Cut
+from fp8fn.parallel._comm.collectives import gather_over
+from fp8fn.parallel._comm.linear_maps import Reduce
+from fp8fn.parallel._comm.mesh import ALONE, Axis, Cut, resized
 from fp8fn.parallel._comm.parcels import Parcel, agree
 
+Amaxes = tuple[Tensor | None, Tensor | None]  # that ranks share, for the casts of W and of W.mT
 
-@dataclass(frozen=True)
-class MeshRoute(Route):
-    """`stored` cuts the weight [N, K] that this rank multiplies by, which is gathered at its use.
 
-    That weight is itself a part of the layer's, cut over `tp`: along N for the `style` "column",
-    and along K for "row". If the tokens are cut too, `tokens` cuts a tensor whose leading dims are
-    `batch`, and a row layer's result is this rank's piece of the sum.
+class Sharded(NamedTuple):
+    """The source of a weight on a mesh.
+
+    Attributes:
+        fsdp, dim, size: the axis over which W [N, K] is stored and gathered at its use, the dim
+            that it shards, and that dim's whole size.
+        tp, style: W is itself this rank's part of the layer: along N for "column", K for "row".
+        scatter: whether a row layer's result is this rank's tokens of the sum, and not all.
+        amaxes, rows: what `find_amaxes` and `finish_gather` made ahead, if they ran.
     """
+
+    fsdp: Axis
+    dim: int
+    size: int
+    tp: Axis = ALONE
+    style: str = ""
+    scatter: bool = False
+    amaxes: Amaxes = (None, None)
+    rows: Tensor | None = None
+
+    @property
+    def cut(self) -> Cut:
+        return Cut(self.fsdp, self.dim, self.size)
+
+    def bind(self, route: Route, weight: Weight, gathered: bool) -> tuple[Route, Weight]:
+        features, width = resized(weight.values.shape, self.dim, self.size)
+        shape, tokens = list(route.input_shape[:-1]), None
+        if list(route.input_shape[-1:]) != [width]:
+            raise ValueError(
+                f"linear: this rank multiplies by a weight of {[features, width]}, but x is "
+                f"{list(route.input_shape)}. Only a row layer takes the result of a column layer."
+            )
+        if self.scatter or gathered:
+            if not shape:
+                raise ValueError(f"a sequence-parallel layer needs tokens, but x is {[width]}.")
+            tokens = Cut(self.tp, len(shape) - 1, shape[-1])
+            shape[-1] = tokens.length if self.scatter else tokens.size
+        if is_recomputing():  # gather anew, or the first run's bytes would be kept until now
+            weight = weight._replace(source=self._replace(rows=None))
+        route = dataclasses.replace(route, out_shape=(*shape, features))
+        mesh = MeshRoute(
+            **vars(route), stored=self.cut, tp=self.tp, style=self.style, tokens=tokens
+        )
+        return mesh, weight
+
+    def whole(self, weight: Weight) -> Tensor:
+        assert not self.style or self.tp.size == 1, "no rank has the whole of this weight"
+        return gather_over(weight.values, self.fsdp, self.dim, self.size)
+
+
+def sharded(shard: Tensor, source: Sharded, recipe: Recipe, bins: Bins = NO_BINS) -> Weight:
+    """A weight of which this rank holds `shard`."""
+    return Weight(shard, bins, to_constants(recipe), source)
+
+
+def source_of(weight: Weight) -> Sharded:
+    assert isinstance(weight.source, Sharded)
+    return weight.source
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeshRoute(Route):
+    """The route of a `Sharded` weight. Under sequence parallelism, `tokens` shards the input."""
 
     stored: Cut
     tp: Axis
-    style: str = ""
-    tokens: Cut | None = None
-    batch: tuple[int, ...] = ()
+    style: str
+    tokens: Cut | None
 
-    def features(self, weight: Tensor) -> int:
-        return self.stored.size if self.stored.dim == 0 else weight.shape[0]
+    @property
+    def _scatters(self) -> Cut | None:
+        return self.tokens if self.style == "row" else None
 
-    def input_t(self, kept: Operand, need: OperandSpec | None, grad: Tensor) -> Operand:
-        if self.style != "column" or self.tokens is None or kept.scale is not None:
-            return kept
-        # Forward kept only its piece. Layers that share it gather it once.
-        piece = kept.data
-        if not hasattr(piece, "whole"):
-            piece.whole = Parcel(piece, self.tokens, None).start_gather(grad)().data  # type: ignore[attr-defined]
-        x = piece.whole.flatten(0, -2)  # type: ignore[attr-defined]
-        return prepare(x, None, need)[1] or Operand(x.mT)
-
-    def weight(self, weight: Tensor, needs: Needs, bins: Tensor | None, ready: Ready) -> Made:
-        need, later = needs
-        rows, amax, later_amax = ready.data, ready.amax, ready.amax_t
-        if amax is None and later_amax is None:
-            ((amax, later_amax),) = weight_amaxes([(self, weight, need, later, bins)])
-        parcel = Parcel(weight, self.stored, need, bins, amax)
-        whole = parcel.start_gather()() if rows is None else parcel.unpack(rows)
-        return whole, None if later_amax is None else later_amax.clone()
-
-    def weight_t(
-        self, kept: Operand, need: OperandSpec | None, bins: Tensor | None, amax: Any, grad: Tensor
-    ) -> Callable[[], Operand]:
-        return self.transposed_parcel(kept.data, need, bins, amax).start_gather(grad)
-
-    def transposed_parcel(
-        self,
-        weight: Tensor,
-        need: OperandSpec | None,
-        bins: Tensor | None,
-        amax: Tensor | None = None,
-    ) -> Parcel:
-        cut = dataclasses.replace(self.stored, dim=1 - self.stored.dim)
-        return Parcel(weight.mT, cut, need, bins, amax)
-
-    def grad(
-        self, grad: Tensor, straight: Matmul | None, transposed: Matmul | None, bins: Tensor | None
-    ) -> GradCasts:
-        if self.style == "row" and self.tokens is not None:
-            first, second = (None if m is None else m.a for m in (straight, transposed))
-            piece = grad.reshape(*self.batch, self.tokens.length, grad.shape[-1])
-            if first and travels_in_fp8(first) and (not transposed or can_recast(first, second)):
-                whole, amax = gather_tokens(piece, self.tokens, first, bins)
-                return whole, transpose(whole, first, second) if second else whole, amax
-            grad = wire.gather(piece, self.tokens).flatten(0, -2)
-        return super().grad(grad, straight, transposed, bins)
-
-    def output(self, y: Tensor) -> Tensor:
-        if self.style != "row" or self.tokens is None:
+    def output(self, x: Operand, weight: Operand) -> Tensor:
+        y = super().output(x, weight)
+        if not (tokens := self._scatters):
             return y
-        whole = y.view(*self.batch, self.tokens.size, y.shape[-1])
-        return wire.start_scatter(whole, self.tokens)().flatten(0, -2).detach()
+        whole = y.view(*self.input_shape[:-1], y.shape[-1])
+        return wire.start_scatter(whole, tokens)().flatten(0, -2).detach()
 
-    def grad_weight(self, grad: Tensor) -> Callable[[], Tensor]:
-        return wire.start_scatter(grad, self.stored)
+    def finish(self, y: Tensor) -> Tensor:
+        y = super().finish(y)
+        return Reduce(self.tp)(y) if self.style == "row" and not self.tokens else y
 
-    def whole_amax(self, name: str, *needs: OperandSpec | None) -> WholeAmax:
+    def weight(self, weight: Weight) -> tuple[Operand, Tensor | None]:
+        source = source_of(weight)
+        amax, amax_t = source.amaxes
+        if amax is None and amax_t is None:
+            ((amax, amax_t),) = weight_amaxes([weight], [self.plan])
+        parcel = Parcel(weight.values, self.stored, self.plan.forward.b, weight.bins[1], amax)
+        whole = parcel.start_gather()() if source.rows is None else parcel.unpack(source.rows)
+        return whole, amax_t
+
+    def weight_t(self, weight: Weight, grad: Tensor) -> Callable[[], Operand]:
+        return _transposed(weight, self.stored, self.plan, weight.casts.amax).start_gather(grad)
+
+    def input_t(self, saved: Operand, grad: Tensor, shared: Table | None) -> Operand:
+        if self.style != "column" or self.tokens is None or saved.scale is not None:
+            return saved
+        # Forward saved only this rank's tokens. Layers that share them gather them once.
+        if "whole" not in (notes := notes_on(saved.data, shared)):
+            notes["whole"] = Parcel(saved.data, self.tokens, None).start_gather(grad)().data
+        x = notes["whole"].flatten(0, -2)
+        return prepare(x, None, self.plan.grad_weight.b).transposed or Operand(x.mT)
+
+    def cast_grad(self, grad: Tensor, for_x: bool, for_weight: bool, bins: Tensor | None) -> Casts:
+        if not (tokens := self._scatters):
+            return super().cast_grad(grad, for_x, for_weight, bins)
+        spec, later = self.grad_specs(for_x, for_weight)
+        shard = grad.reshape(self.out_shape)
+        if spec and travels_in_fp8(spec) and (not for_weight or can_recast(spec, later)):
+            whole, amax = gather_tokens(shard, tokens, spec, bins)
+            return Casts(whole, transpose(whole, spec, later) if later else None, amax)
+        grad = wire.gather(shard, tokens).flatten(0, -2)
+        straight, transposed, amax = super().cast_grad(grad, for_x, for_weight, bins)
+        return Casts(straight or Operand(grad), transposed or Operand(grad.mT), amax)
+
+    @property
+    def casts_grad_alone(self) -> bool:
+        specs = self.grad_specs(True, True)
+        return not self._scatters and not any(self.whole_amax("grad", spec) for spec in specs)
+
+    def reduce_grad(self, grad_weight: Tensor) -> Callable[[], Tensor]:
+        return wire.start_scatter(grad_weight, self.stored)
+
+    def whole_amax(self, name: str, *specs: OperandSpec | None) -> WholeAmax:
         is_part = self.tp.size > 1 and (self.style, name) in (("row", "x"), ("column", "grad"))
-        wanted = [need for need in needs if need is not None]
+        wanted = [spec for spec in specs if spec is not None]
         if not is_part or not wanted or not all(map(_depends_on_whole, wanted)):
             return None
         return lambda x: agree([ops.amax(x, list(blocks.TENSOR), wanted[0].triton)], self.tp)[0]
+
+
+def _transposed(weight: Weight, stored: Cut, plan: Plan, amax: Tensor | None = None) -> Parcel:
+    cut = dataclasses.replace(stored, dim=1 - stored.dim)
+    return Parcel(weight.values.mT, cut, plan.grad_input.b, weight.bins[1], amax)
 
 
 def _depends_on_whole(need: OperandSpec) -> bool:
@@ -104,44 +169,29 @@ def _depends_on_whole(need: OperandSpec) -> bool:
     return need.cast.block == blocks.TENSOR and not need.cast.power_of_two
 
 
-Weight = tuple[MeshRoute, Tensor, OperandSpec | None, OperandSpec | None, Tensor | None]
+def weight_amaxes(weights: Sequence[Weight], plans: Sequence[Plan]) -> list[Amaxes]:
+    """For each weight, the amaxes that ranks share. All take one all-reduce for each mesh axis."""
+    sources = [source_of(weight) for weight in weights]
+    mirrored = [_same_blocks(plan.forward.b, plan.grad_input.b) for plan in plans]
+    parcels: dict[tuple[int, str], Parcel] = {}
+    for i, (weight, source, plan) in enumerate(zip(weights, sources, plans, strict=True)):
+        parcels[i, "W"] = Parcel(weight.values, source.cut, plan.forward.b, weight.bins[1])
+        if not mirrored[i]:
+            parcels[i, "W.mT"] = _transposed(weight, source.cut, plan)
+    parcels = {key: parcel for key, parcel in parcels.items() if parcel.shares_scales}
 
-
-def weight_amaxes(weights: list[Weight]) -> list[tuple[Tensor | None, Tensor | None]]:
-    """For each weight, the amaxes that its two casts share among ranks.
-
-    All weights take one all-reduce for each mesh axis.
-    """
-    parcels: list[tuple[MeshRoute, Parcel]] = []
-    places: list[list[int | None]] = []
-    for route, weight, need, later, bins in weights:
-        places.append([])
-        pair = (
-            Parcel(weight, route.stored, need, bins),
-            route.transposed_parcel(weight, later, bins),
-        )
-        for parcel in pair[: 1 if _same_blocks(need, later) else 2]:
-            places[-1].append(len(parcels) if parcel.shares_scales else None)
-            parcels += [(route, parcel)] if parcel.shares_scales else []
-    amaxes = [parcel.partial_amax() for _, parcel in parcels]
-    if parcels:
-        route, first = parcels[0]
-        alike = all(p.coarse and p.how.dtype == first.how.dtype for _, p in parcels)
-        amaxes = agree(amaxes, route.stored.axis, first.coarse if alike else None)
-    cut = [
-        i for i, (r, p) in enumerate(parcels) if r.style and p.need and _depends_on_whole(p.need)
+    kinds = {parcel.coarse and parcel.how.dtype for parcel in parcels.values()}
+    coarse = next(iter(parcels.values())).coarse if len(kinds) == 1 else None
+    partial = [parcel.partial_amax() for parcel in parcels.values()]
+    amaxes = dict(zip(parcels, agree(partial, sources[0].fsdp, coarse), strict=True))
+    parts = [
+        (i, name)
+        for (i, name), parcel in parcels.items()
+        if sources[i].style and parcel.need and _depends_on_whole(parcel.need)
     ]
-    if cut:
-        for i, amax in zip(
-            cut, agree([amaxes[i] for i in cut], parcels[cut[0]][0].tp), strict=True
-        ):
-            amaxes[i] = amax
-    results = []
-    for place in places:
-        found = [None if i is None else amaxes[i] for i in place]
-        mirrored = None if found[0] is None else found[0].mT
-        results.append((found[0], found[1] if len(found) == 2 else mirrored))
-    return results
+    amaxes |= zip(parts, agree([amaxes[key] for key in parts], sources[0].tp), strict=True)
+    amaxes |= {(i, "W.mT"): amax.mT for (i, _), amax in amaxes.items() if mirrored[i]}
+    return [(amaxes.get((i, "W")), amaxes.get((i, "W.mT"))) for i in range(len(weights))]
 
 
 def _same_blocks(need: OperandSpec | None, later: OperandSpec | None) -> bool:

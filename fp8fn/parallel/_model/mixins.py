@@ -7,11 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8fn._layers.linear import add_bias
+from fp8fn._layers.linear import apply_linear
+from fp8fn._layers.memo import Memo
+from fp8fn._layers.mlp import apply_mlp
+from fp8fn._layers.weights import Weight
 from fp8fn.parallel._comm.collectives import gather_over, sum_over
 from fp8fn.parallel._comm.mesh import span
-from fp8fn.parallel._linear.layers import Gathered, Placed, gather_input, mesh_linear, mesh_mlp
-from fp8fn.parallel._linear.prefetch import Stored, finish_gather, start_gather
+from fp8fn.parallel._linear.layers import gather_input
+from fp8fn.parallel._linear.prefetch import finish_gather, start_gather
+from fp8fn.parallel._linear.route import Sharded, sharded
 from fp8fn.parallel._sharding.reductions import local_index
 
 PIECE = "fp8_piece_{}"  # the name under which a module holds its piece of a parameter
@@ -36,41 +40,37 @@ class MeshLinear:
         bias = self.bias
         if bias is not None and self.fp8_rows is not None:
             bias = bias.narrow(0, *self.fp8_rows)
-        input, *casts = self.gathered(input, [self])
-        followers = [(other.fp8_sibling, other.placed()) for other in self.fp8_followers]
-        y = mesh_linear(input, self.placed(), self.fp8_scope, casts, self.fp8_sibling, followers)
-        return add_bias(y, bias)
+        input, casts = self.gathered(input, [self])
+        followers = [other.described() for other in self.fp8_followers]
+        return apply_linear(input, self.described(), bias, Memo(self.fp8_scope), followers, casts)
 
     def gated(self: Any, x: Tensor, up: Any, down: Any) -> Tensor:
-        x, *casts = self.gathered(x, [self, up])
-        return mesh_mlp(x, self.placed(), up.placed(), down.placed(), casts)
+        x, casts = self.gathered(x, [self, up])
+        memo = Memo(self.fp8_scope)
+        return apply_mlp(x, self.described(), up.described(), down.described(), memo, casts)
 
-    def gathered(self: Any, x: Tensor, users: list[Any]) -> Gathered:
+    def gathered(self: Any, x: Tensor, users: list[Any]) -> Any:
         if self.fp8_gathered is not None:
-            stand_in, *casts = self.fp8_gathered
+            stand_in, casts = self.fp8_gathered
             if casts and x is not stand_in:
                 raise ValueError(
                     "apply: a module in the style 'gather' must hand its input unchanged to its "
                     "column layers. Leave that style out, and each layer gathers for itself."
                 )
-            return x, *casts
+            return x, casts
         if self.fp8_sequence is None:
-            return (x,)
-        weights, size = [layer.fp8_piece_weight for layer in users], self.fp8_sequence.shape[0]
-        return gather_input(x, self.bins()[0], weights, self.fp8_constants, self.fp8_place[3], size)
+            return x, None
+        return gather_input(x, [layer.described() for layer in users], self.fp8_sequence.shape[0])
 
-    def placed(self: Any) -> Placed:
-        weight, _, amax, recipe, place = self.stored()
-        ready = (self.fp8_bytes, None, None, None, amax, self.fp8_amax_t)
-        return weight, self.bins(), ready, recipe, place, self.fp8_scatter
+    def described(self: Any) -> Weight:
+        return self.describe(self.fp8_piece_weight, self.bins(), (self.fp8_amax, self.fp8_amax_t))
 
-    def stored(self: Any) -> Stored:
-        return self.describe(self.fp8_piece_weight, self.bins()[1], self.fp8_amax)
-
-    def describe(self: Any, piece: Tensor, bins: Tensor | None, amax: Tensor | None) -> Stored:
+    def describe(self: Any, piece: Tensor, bins: Any, amaxes: Any) -> Weight:
         piece = piece.mT if self.fp8_transposed else piece
         piece = piece if self.fp8_rows is None else piece.narrow(0, *self.fp8_rows)
-        return piece, bins, amax, self.fp8_constants, self.fp8_place
+        fsdp, dim, size, tp, style = self.fp8_place
+        source = Sharded(fsdp, dim, size, tp, style, self.fp8_scatter, amaxes, self.fp8_bytes)
+        return sharded(piece, source, self.fp8_recipe, bins)
 
 
 class Block:
@@ -89,14 +89,14 @@ class Block:
 
     def prefetch(self: Any, earlier: Tensor | None) -> Tensor:
         if self.fp8_pending is None:
-            weights = [layer.stored() for layer in self.fp8_layers]
-            self.fp8_pending = start_gather(weights, self.fp8_dp, earlier)
+            weights = [layer.described() for layer in self.fp8_layers]
+            self.fp8_pending = start_gather(weights, earlier)
         return self.fp8_pending
 
     def receive(self: Any, following: Tensor | None = None) -> None:
         pending, self.fp8_pending = self.fp8_pending, None
-        weights = [layer.stored() for layer in self.fp8_layers]
-        parts = finish_gather(pending, weights, self.fp8_dp, following)
+        weights = [layer.described() for layer in self.fp8_layers]
+        parts = finish_gather(pending, weights, following)
         for layer, part in zip(self.fp8_layers, parts, strict=True):
             layer.fp8_bytes = part
 
@@ -151,10 +151,8 @@ class GatherInput:
         columns = self.fp8_columns
 
         def gather(x: Tensor) -> Any:
-            weights = [layer.fp8_piece_weight for layer in columns]
-            bins = columns[0].bins()[0] if self.fp8_delayed else None
-            size = self.fp8_sequence.shape[0]
-            gathered = gather_input(x, bins, weights, self.fp8_constants, self.fp8_tp, size)
+            weights = [layer.described() for layer in columns]
+            gathered = gather_input(x, weights, self.fp8_sequence.shape[0])
             for layer in columns:
                 layer.fp8_gathered = gathered
             return gathered[0]

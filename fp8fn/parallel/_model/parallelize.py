@@ -262,13 +262,15 @@ class Parallelized(Transformed):
             weights = [
                 linears[name].describe(
                     tensors[join_name(name, mixins.PIECE.format("weight"))],
-                    tensors.get(join_name(name, linear_module.BINS_SLOTS[1])),
-                    None,
+                    (None, tensors.get(join_name(name, linear_module.BINS_SLOTS[1])), None),
+                    (None, None),
                 )
                 for name in names
             ]
             slots = [join_name(name, slot) for name in names for slot in mixins.AMAX_SLOTS]
-            amaxes = zip(slots, prefetch.find_amaxes(weights), strict=True)
+            amaxes = zip(
+                slots, [x for pair in prefetch.find_amaxes(weights) for x in pair], strict=True
+            )
             tensors.update({slot: amax for slot, amax in amaxes if amax is not None})
         result = super()._call(tensors, args, kwargs)
         took_loss, self._took_loss = self._took_loss, False

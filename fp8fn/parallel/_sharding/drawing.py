@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fp8fn._figure import literal, new_figure
 from fp8fn._quantized import Quantized
+from fp8fn.parallel._comm.mesh import Axis
 from fp8fn.parallel._sharding.shard import check_blocks, region
 from fp8fn.parallel._sharding.specs import P, match
 
@@ -43,7 +44,7 @@ def plot_pieces(
     shape = list(whole.shape)
     holders: Holders = {}
     for place in itertools.product(*map(range, ranks.shape)):
-        axes = [(name, n, i, "") for name, n, i in zip(names, ranks.shape, place, strict=True)]
+        axes = [Axis(name, n, i) for name, n, i in zip(names, ranks.shape, place, strict=True)]
         leaves, _ = match("plot_pieces", "the tensor", whole, spec, axes)
         check_blocks("plot_pieces", whole, leaves)
         holders.setdefault(tuple(region(shape, leaves[0].layout)), []).append(int(ranks[place]))
