@@ -1,4 +1,4 @@
-"""Running the kernels that a recipe gets on a device against their twins in plain torch."""
+"""Running the kernels that a recipe gets on a device against their references in plain torch."""
 
 import contextlib
 import math
@@ -26,7 +26,7 @@ _RAGGED, _ALIGNED, _WHOLE = (133, 170, 75), (144, 272, 160), (128, 256, 384)
 
 
 class KernelCheck(NamedTuple):
-    """One kernel against its `twin`. `error` is relative, in norm, and the worst of several runs.
+    """One kernel against its reference, `twin`. `error` is relative, in norm, and the worst of several runs.
 
     It is infinite if the two disagree about which values are finite.
     """
@@ -37,26 +37,26 @@ class KernelCheck(NamedTuple):
     ok: bool
 
 
-class _Twin(NamedTuple):
+class _Reference(NamedTuple):
     name: str
     tolerance: float
 
 
-_CAST = _Twin("the cast in plain torch", 0.0)
-_OBSERVE = _Twin("the observation in plain torch", 0.0)
-_NORM = _Twin("RMSNorm and the cast in plain torch", 0.0)
+_CAST = _Reference("the cast in plain torch", 0.0)
+_OBSERVE = _Reference("the observation in plain torch", 0.0)
+_NORM = _Reference("RMSNorm and the cast in plain torch", 0.0)
 # The reciprocal root's last bit moves the odd value to its neighbour in bf16.
-_EAGER_NORM = _Twin("RMSNorm in plain torch", 2**-8)
+_EAGER_NORM = _Reference("RMSNorm in plain torch", 2**-8)
 # An exponential that differs in its last bit moves the odd value to its neighbour in FP8.
-_SWIGLU = _Twin("SwiGLU and the cast in plain torch", 1e-2)
+_SWIGLU = _Reference("SwiGLU and the cast in plain torch", 1e-2)
 # A GEMM rounds to bf16, and tensor cores sum with fewer bits than fp32 has.
-_PRODUCT = _Twin("the same FP8 values multiplied in fp64", 2**-7)
+_PRODUCT = _Reference("the same FP8 values multiplied in fp64", 2**-7)
 
-_Errors = Iterator[tuple[str, _Twin, float]]
+_Errors = Iterator[tuple[str, _Reference, float]]
 
 
 def check_kernels(recipe: str | Recipe, device: torch.device | str) -> list[KernelCheck]:
-    """Run each kernel that `recipe` gets on `device`, and compare it with its twin on the CPU.
+    """Run each kernel that `recipe` gets on `device`, and compare it with its CPU reference.
 
     That is the casts, the fused RMSNorm and SwiGLU, and the matmuls, and on a GPU attention, the
     loss and the optimizer. The shapes are ragged, the tensors bf16 and fp32, and the casts meet
@@ -69,15 +69,15 @@ def check_kernels(recipe: str | Recipe, device: torch.device | str) -> list[Kern
     if device.type == "meta":
         raise ValueError("check_kernels: meta tensors have no values. Use 'cpu' or a GPU.")
     plan = make_plan(resolve(recipe), target_of(device))
-    worst: dict[tuple[str, _Twin], float] = {}
+    worst: dict[tuple[str, _Reference], float] = {}
     with torch.no_grad(), torch.device("cpu"):
         for shape, dtype, context in _rounds(plan.target):
             with context:
-                for kernel, twin, error in _errors(plan, shape, dtype, device):
-                    worst[kernel, twin] = max(error, worst.get((kernel, twin), 0.0))
+                for kernel, against, error in _errors(plan, shape, dtype, device):
+                    worst[kernel, against] = max(error, worst.get((kernel, against), 0.0))
     checks = [
-        KernelCheck(kernel, twin.name, error, error <= twin.tolerance)
-        for (kernel, twin), error in worst.items()
+        KernelCheck(kernel, against.name, error, error <= against.tolerance)
+        for (kernel, against), error in worst.items()
     ]
     return checks + [KernelCheck(*row) for row in check_step_kernels(device)]
 
@@ -255,8 +255,8 @@ def _cast_error(
     for operand, matrix, spec in zip(casts[:2], (x, x.mT), (straight, transposed), strict=True):
         if spec is not None:
             assert operand is not None
-            twin = Operand(*reference.cast(matrix, spec.cast, bins)[:2])
-            errors.append(relative_error(_values(operand, spec), _values(twin, spec)))
+            expected = Operand(*reference.cast(matrix, spec.cast, bins)[:2])
+            errors.append(relative_error(_values(operand, spec), _values(expected, spec)))
     return max(errors)
 
 

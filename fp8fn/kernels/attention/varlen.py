@@ -11,7 +11,6 @@ from torch import Tensor
 from fp8fn.kernels.attention.mask import Mask
 from fp8fn.kernels.attention.tile import choose
 from fp8fn.kernels.targets import Target
-from fp8fn.kernels.tracing import traced_launch
 
 _MAX_HEAD_DIM = 256
 _LARGE_SHARED_MEMORY = (80, 90, 100, 103)  # 163 KiB or more for a block, where others have 99
@@ -21,8 +20,8 @@ class Tiling(NamedTuple):
     """A program's own tokens, the others in each step of its loop, and `head_dim` with padding."""
 
     rows: int
-    cols: int
-    backward_cols: int
+    step: int
+    backward_step: int
     width: int
     warps: int
     stages: int
@@ -49,20 +48,11 @@ def forward_(
 ) -> None:  # fmt: skip
     """Fill `out` and `lse` with the results over these keys and those of the earlier results."""
     tiles = tiling(target, q.shape[3])
-    if q.is_meta:
-        reads = [x for x in (q, k, v, earlier_out) if x is not None]
-        traced_launch("attention", reads, [out, lse], 2 * _matmul_flops(mask, q))
-        return
-    from fp8fn.kernels.triton import attention as kernels  # only a GPU needs Triton
-
-    where, (found, _) = _where(mask), _span_buffers(mask, q, tiles, sides=1)
-    with torch.cuda.device_of(q):
-        if found is not None:
-            kernels.spans[(found.numel() // 2,)](found, None, *where, tiles.rows)
-        kernels.forward[_grid(q, tiles)](
-            *map(_strided, (q, k, v, out)), lse, _strided(earlier_out), earlier_lse, found, scale,
-            *where, **_constants(q, k, tiles, tiles.cols),
-        )  # fmt: skip
+    spans, _ = _spans(mask, q, tiles, of_keys=False)
+    args = (*map(_strided, (q, k, v, out)), lse, _strided(earlier_out), earlier_lse, spans, scale)
+    reads = [x for x in (q, k, v, earlier_out) if x is not None]
+    sizes, flops = _sizes(q, k, tiles, tiles.step), _matmul_flops(mask, q)
+    _launch("forward", (*args, *_where(mask)), sizes, q, tiles, reads, [out, lse], 2 * flops)
 
 
 def backward_(
@@ -72,32 +62,36 @@ def backward_(
 ) -> None:  # fmt: skip
     """Fill `dq`, `dk` and `dv` with these keys' terms, the first added to `earlier_dq`."""
     tiles, delta = tiling(target, q.shape[3]), torch.empty_like(lse)
-    if q.is_meta:  # each of the two kernels computes the logits and their gradient
-        flops, reads = _matmul_flops(mask, q), [q, k, v, grad, lse]
-        earlier = [] if earlier_dq is None else [earlier_dq]
-        traced_launch("attention dq", [*reads, out, *earlier], [dq, delta], 3 * flops)
-        traced_launch("attention dk dv", [*reads, delta], [dk, dv], 4 * flops)
-        return
-    from fp8fn.kernels.triton import attention as kernels
+    of_queries, of_keys = _spans(mask, q, tiles, of_keys=True)
+    sizes, flops = _sizes(q, k, tiles, tiles.backward_step), _matmul_flops(mask, q)
+    reads, where = [q, k, v, grad, lse], (scale, *_where(mask))
+    # Each of the two kernels computes the logits and their gradient.
+    args = (*map(_strided, (q, k, v, out, grad)), lse, delta, _strided(dq), _strided(earlier_dq))
+    more = [out] if earlier_dq is None else [out, earlier_dq]
+    args = (*args, of_queries, *where)
+    _launch("query_gradients", args, sizes, q, tiles, reads + more, [dq, delta], 3 * flops)
+    args = (*map(_strided, (q, k, v, grad)), lse, delta, *map(_strided, (dk, dv)), of_keys, *where)
+    _launch("key_gradients", args, sizes, k, tiles, [*reads, delta], [dk, dv], 4 * flops)
 
-    where, (of_queries, of_keys) = _where(mask), _span_buffers(mask, q, tiles, sides=2)
-    operands, constants = [*map(_strided, (q, k, v))], _constants(q, k, tiles, tiles.backward_cols)
-    with torch.cuda.device_of(q):
-        if of_queries is not None:
-            kernels.spans[(of_queries.numel() // 2,)](of_queries, of_keys, *where, tiles.rows)
-        kernels.query_gradients[_grid(q, tiles)](
-            *operands, _strided(out), _strided(grad), lse, delta, _strided(dq),
-            _strided(earlier_dq), of_queries, scale, *where, **constants,
-        )  # fmt: skip
-        kernels.key_gradients[_grid(k, tiles)](
-            *operands, _strided(grad), lse, delta, _strided(dk), _strided(dv), of_keys, scale,
-            *where, **constants,
-        )  # fmt: skip
+
+def _launch(
+    name: str, args: tuple[Any, ...], constants: tuple[int, ...], own: Tensor, tiles: Tiling,
+    reads: list[Tensor], writes: list[Tensor], flops: int = 0,
+) -> None:  # fmt: skip
+    """A program for each head of `own` and each tile of its tokens. Tuning would change sums."""
+    from fp8fn.kernels.triton import attention, launch  # only a GPU needs Triton
+
+    (batch, heads, tokens, _), kernel = own.shape, getattr(attention, name)
+    tile = launch.Candidate(tiles.rows, 1, tiles.warps, tiles.stages)
+    args, shape = (*args, *constants), (tokens, batch * heads)
+    launch.run(
+        launch.Launch(f"attention {name}", kernel, args, shape, [tile]), reads, writes, flops
+    )
 
 
 def _matmul_flops(mask: Mask, q: Tensor) -> int:
-    """At most: meta tensors do not say how much the documents save."""
-    return 2 * q.shape[0] * q.shape[1] * mask.pairs() * q.shape[3]
+    """For a trace, and at most: meta tensors do not say how much the documents save."""
+    return 2 * q.shape[0] * q.shape[1] * mask.pairs() * q.shape[3] if q.is_meta else 0
 
 
 def _strided(x: Tensor | None) -> tuple[Any, ...] | None:
@@ -111,24 +105,17 @@ def _where(mask: Mask) -> tuple[Any, ...]:
     return *ids, *sizes, *share.starts, *mask.keys.starts, band.before, band.after
 
 
-def _span_buffers(mask: Mask, q: Tensor, tiles: Tiling, *, sides: int) -> list[Tensor | None]:
-    """Room for the spans of the queries' tiles, and with two `sides` for the keys' as well."""
-    shape, wanted = (q.shape[0], -(-q.shape[2] // tiles.rows), 2), mask.query_ids is not None
-    return [q.new_empty(shape, dtype=torch.int32) if wanted and i < sides else None for i in (0, 1)]
+def _spans(mask: Mask, q: Tensor, tiles: Tiling, *, of_keys: bool) -> tuple[Any, Any]:
+    """The spans of the queries' tiles, and if asked of the keys'. Without ids there are none."""
+    if mask.query_ids is None:
+        return None, None
+    shape = (q.shape[0], -(-q.shape[2] // tiles.rows), 2)
+    queries = q.new_empty(shape, dtype=torch.int32)
+    keys = torch.empty_like(queries) if of_keys else None
+    _launch("spans", (queries, keys, *_where(mask)), (), q[:, :1], tiles, [], [queries])
+    return queries, keys
 
 
-def _grid(x: Tensor, tiles: Tiling) -> tuple[int]:
-    return (x.shape[0] * x.shape[1] * -(-x.shape[2] // tiles.rows),)
-
-
-def _constants(q: Tensor, k: Tensor, tiles: Tiling, cols: int) -> dict[str, int]:
-    return {
-        "HEADS": q.shape[1],
-        "GROUP": q.shape[1] // k.shape[1],
-        "HEAD_DIM": q.shape[3],
-        "WIDTH": tiles.width,
-        "ROWS": tiles.rows,
-        "COLS": cols,
-        "num_warps": tiles.warps,
-        "num_stages": tiles.stages,
-    }
+def _sizes(q: Tensor, k: Tensor, tiles: Tiling, step: int) -> tuple[int, ...]:
+    """The kernels' HEADS, GROUP, HEAD_DIM, WIDTH and STEP."""
+    return q.shape[1], q.shape[1] // k.shape[1], q.shape[3], tiles.width, step

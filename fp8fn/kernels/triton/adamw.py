@@ -80,7 +80,6 @@ def begin(settings: Settings) -> tuple[Callable[[Leaf, Updated], None], Tensor]:
     args = (step, new_step, coefficients, *logs, float(weight_decay), *given)
     launch.run(
         Launch("adamw_coefficients", coefficients_kernel, args, (1, 1), (Candidate(1, 1, 1),)),
-        step,
         [step, *(x for x in given if isinstance(x, Tensor))],
         [coefficients, new_step],
     )

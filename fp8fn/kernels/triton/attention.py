@@ -4,8 +4,8 @@ torch's variable-length kernel sizes its grid and its workspace by the number of
 only the device knows. These kernels have a program for each tile of tokens instead. `spans` finds
 the range of the other side's tokens that a tile's documents reach, and the tile visits only those.
 
-A tile's own ROWS tokens are queries, except in `key_gradients`. It steps through the others COLS at
-a time. Tensors come as (pointer, *strides), and logits are in base 2.
+A tile is TILE_ROWS tokens of one head: queries, except in `key_gradients`. It goes through the
+other side STEP tokens at a time. Tensors come as (pointer, *strides), and logits are in base 2.
 """
 
 import triton
@@ -125,14 +125,14 @@ def _find_span(found: Value, ids: Value, other_ids: Value, side: Value, ROWS: tl
 def spans(
     query_spans: Value, key_spans: Value, query_ids: Value, key_ids: Value, size: Value,
     length: Value, chunk: Value, q0: Value, q1: Value, k0: Value, k1: Value, before: Value,
-    after: Value, ROWS: tl.constexpr,
+    after: Value, TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes [batch, tiles, 2]. A span may hold other documents too, if ids come in no order."""
     side = size, length, chunk, (q0, q1), (k0, k1), before, after
-    _find_span(query_spans, query_ids, key_ids, side, ROWS)
+    _find_span(query_spans, query_ids, key_ids, side, TILE_ROWS)
     if key_spans is not None:
         side = size, length, chunk, (k0, k1), (q0, q1), after, before
-        _find_span(key_spans, key_ids, query_ids, side, ROWS)
+        _find_span(key_spans, key_ids, query_ids, side, TILE_ROWS)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -141,35 +141,35 @@ def forward(
     found: Value, scale: Value, query_ids: Value, key_ids: Value, size: Value, length: Value,
     chunk: Value, q0: Value, q1: Value, k0: Value, k1: Value, before: Value, after: Value,
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr,
+    STEP: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes `out` and `lse`, over these keys and those of the earlier results, if any."""
-    sequence, head, tile = _place(HEADS, size, ROWS)
-    row, side = tile * ROWS, (size, length, chunk, (q0, q1), (k0, k1), before, after)
-    index = row + tl.arange(0, ROWS)
+    sequence, head, tile = _place(HEADS, size, TILE_ROWS)
+    row, side = tile * TILE_ROWS, (size, length, chunk, (q0, q1), (k0, k1), before, after)
+    index = row + tl.arange(0, TILE_ROWS)
     reach = _reach(index, query_ids, sequence, side)
-    start, stop = _span(found, sequence, tile, reach[1], reach[2], size, ROWS)
+    start, stop = _span(found, sequence, tile, reach[1], reach[2], size, TILE_ROWS)
     queries = _load(q, sequence, head, row, reach[1] < reach[2], HEAD_DIM, WIDTH)
     entries = (sequence * HEADS + head) * size + index
     if earlier_lse is None:
-        top = tl.full([ROWS], -_INF, tl.float32)
-        total = tl.zeros([ROWS, WIDTH], tl.float32)
+        top = tl.full([TILE_ROWS], -_INF, tl.float32)
+        total = tl.zeros([TILE_ROWS, WIDTH], tl.float32)
     else:
         top = tl.load(earlier_lse + entries, index < size, -_INF) * _LOG2_E
         total = _load(earlier_out, sequence, head, row, index < size, HEAD_DIM, WIDTH)
     mass = tl.where(top == -_INF, 0.0, 1.0)
     to_logits = tl.cast(scale, tl.float32) * _LOG2_E
-    for col in range(start, stop, COLS):
-        others = col + tl.arange(0, COLS)
+    for col in range(start, stop, STEP):
+        others = col + tl.arange(0, STEP)
         keys = _load(k, sequence, head // GROUP, col, others < stop, HEAD_DIM, WIDTH)
         values = _load(v, sequence, head // GROUP, col, others < stop, HEAD_DIM, WIDTH)
         logits = tl.dot(queries, tl.trans(keys)) * to_logits
         logits = tl.where(_visible(reach, key_ids, sequence, size, others), logits, -_INF)
         new_top = tl.maximum(top, tl.max(logits, 1))
         shift = tl.where(new_top == -_INF, 0.0, new_top)
-        weights, decay = tl.exp2(logits - shift[:, None]), tl.exp2(top - shift)
-        mass, top = mass * decay + tl.sum(weights, 1), new_top
-        total = tl.dot(weights.to(values.dtype), values, total * decay[:, None])
+        probs, decay = tl.exp2(logits - shift[:, None]), tl.exp2(top - shift)
+        mass, top = mass * decay + tl.sum(probs, 1), new_top
+        total = tl.dot(probs.to(values.dtype), values, total * decay[:, None])
     mass = tl.where(mass == 0, 1.0, mass)  # a query that sees no key gets zeros, and -inf
     _store(out, sequence, head, row, index < size, total / mass[:, None], HEAD_DIM)
     tl.store(lse + entries, (top + tl.log2(mass)) / _LOG2_E, index < size)
@@ -181,14 +181,14 @@ def query_gradients(
     earlier_dq: Value, found: Value, scale: Value, query_ids: Value, key_ids: Value, size: Value,
     length: Value, chunk: Value, q0: Value, q1: Value, k0: Value, k1: Value, before: Value,
     after: Value, HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    WIDTH: tl.constexpr, STEP: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes `dq`, added to any earlier one, and `delta`: each query's sum of `out * grad`."""
-    sequence, head, tile = _place(HEADS, size, ROWS)
-    row, side = tile * ROWS, (size, length, chunk, (q0, q1), (k0, k1), before, after)
-    index = row + tl.arange(0, ROWS)
+    sequence, head, tile = _place(HEADS, size, TILE_ROWS)
+    row, side = tile * TILE_ROWS, (size, length, chunk, (q0, q1), (k0, k1), before, after)
+    index = row + tl.arange(0, TILE_ROWS)
     reach = _reach(index, query_ids, sequence, side)
-    start, stop = _span(found, sequence, tile, reach[1], reach[2], size, ROWS)
+    start, stop = _span(found, sequence, tile, reach[1], reach[2], size, TILE_ROWS)
     sees, entries = reach[1] < reach[2], (sequence * HEADS + head) * size + index
     queries = _load(q, sequence, head, row, sees, HEAD_DIM, WIDTH)
     grads = _load(grad, sequence, head, row, sees, HEAD_DIM, WIDTH)
@@ -196,15 +196,15 @@ def query_gradients(
     deltas = tl.sum(outs.to(tl.float32) * grads.to(tl.float32), 1)
     tl.store(delta + entries, deltas, index < size)
     shift = tl.load(lse + entries, sees, 0.0) * _LOG2_E
-    total, factor = tl.zeros([ROWS, WIDTH], tl.float32), tl.cast(scale, tl.float32)
-    for col in range(start, stop, COLS):
-        others = col + tl.arange(0, COLS)
+    total, factor = tl.zeros([TILE_ROWS, WIDTH], tl.float32), tl.cast(scale, tl.float32)
+    for col in range(start, stop, STEP):
+        others = col + tl.arange(0, STEP)
         keys = _load(k, sequence, head // GROUP, col, others < stop, HEAD_DIM, WIDTH)
         values = _load(v, sequence, head // GROUP, col, others < stop, HEAD_DIM, WIDTH)
         logits = tl.dot(queries, tl.trans(keys)) * (factor * _LOG2_E) - shift[:, None]
-        weights = tl.exp2(tl.where(_visible(reach, key_ids, sequence, size, others), logits, -_INF))
-        dlogits = weights * (tl.dot(grads, tl.trans(values)) - deltas[:, None])
-        total = tl.dot(dlogits.to(keys.dtype), keys, total)
+        probs = tl.exp2(tl.where(_visible(reach, key_ids, sequence, size, others), logits, -_INF))
+        grad_logits = probs * (tl.dot(grads, tl.trans(values)) - deltas[:, None])
+        total = tl.dot(grad_logits.to(keys.dtype), keys, total)
     total *= factor
     if earlier_dq is not None:
         total += _load(earlier_dq, sequence, head, row, index < size, HEAD_DIM, WIDTH)
@@ -217,21 +217,24 @@ def key_gradients(
     found: Value, scale: Value, query_ids: Value, key_ids: Value, size: Value, length: Value,
     chunk: Value, q0: Value, q1: Value, k0: Value, k1: Value, before: Value, after: Value,
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr,
+    STEP: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes `dk` and `dv`, summed over each group of query heads."""
-    sequence, kv_head, tile = _place(HEADS // GROUP, size, ROWS)
-    row, side = tile * ROWS, (size, length, chunk, (k0, k1), (q0, q1), after, before)
-    index = row + tl.arange(0, ROWS)
+    sequence, kv_head, tile = _place(HEADS // GROUP, size, TILE_ROWS)
+    row, side = tile * TILE_ROWS, (size, length, chunk, (k0, k1), (q0, q1), after, before)
+    index = row + tl.arange(0, TILE_ROWS)
     reach = _reach(index, key_ids, sequence, side)
-    start, stop = _span(found, sequence, tile, reach[1], reach[2], size, ROWS)
+    start, stop = _span(found, sequence, tile, reach[1], reach[2], size, TILE_ROWS)
     keys = _load(k, sequence, kv_head, row, reach[1] < reach[2], HEAD_DIM, WIDTH)
     values = _load(v, sequence, kv_head, row, reach[1] < reach[2], HEAD_DIM, WIDTH)
-    dkeys, dvalues = tl.zeros([ROWS, WIDTH], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32)
+    grad_keys, grad_values = (
+        tl.zeros([TILE_ROWS, WIDTH], tl.float32),
+        tl.zeros([TILE_ROWS, WIDTH], tl.float32),
+    )
     factor = tl.cast(scale, tl.float32)
-    for step in range(tl.cdiv(tl.maximum(stop - start, 0), COLS) * GROUP):
-        col, head = start + step // GROUP * COLS, kv_head * GROUP + step % GROUP
-        others = col + tl.arange(0, COLS)
+    for step in range(tl.cdiv(tl.maximum(stop - start, 0), STEP) * GROUP):
+        col, head = start + step // GROUP * STEP, kv_head * GROUP + step % GROUP
+        others = col + tl.arange(0, STEP)
         entries = (sequence * HEADS + head) * size + others
         queries = _load(q, sequence, head, col, others < stop, HEAD_DIM, WIDTH)
         grads = _load(grad, sequence, head, col, others < stop, HEAD_DIM, WIDTH)
@@ -239,9 +242,9 @@ def key_gradients(
         deltas = tl.load(delta + entries, others < stop, 0.0)
         logits = tl.dot(keys, tl.trans(queries)) * (factor * _LOG2_E) - shift[None, :]
         visible = _visible(reach, query_ids, sequence, size, others)
-        weights = tl.exp2(tl.where(visible, logits, -_INF))
-        dvalues = tl.dot(weights.to(grads.dtype), grads, dvalues)
-        dlogits = weights * (tl.dot(values, tl.trans(grads)) - deltas[None, :])
-        dkeys = tl.dot(dlogits.to(queries.dtype), queries, dkeys)
-    _store(dk, sequence, kv_head, row, index < size, dkeys * factor, HEAD_DIM)
-    _store(dv, sequence, kv_head, row, index < size, dvalues, HEAD_DIM)
+        probs = tl.exp2(tl.where(visible, logits, -_INF))
+        grad_values = tl.dot(probs.to(grads.dtype), grads, grad_values)
+        grad_logits = probs * (tl.dot(values, tl.trans(grads)) - deltas[None, :])
+        grad_keys = tl.dot(grad_logits.to(queries.dtype), queries, grad_keys)
+    _store(dk, sequence, kv_head, row, index < size, grad_keys * factor, HEAD_DIM)
+    _store(dv, sequence, kv_head, row, index < size, grad_values, HEAD_DIM)

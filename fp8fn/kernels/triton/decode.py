@@ -41,5 +41,5 @@ def decode(message: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
     args = message, out, rows, cols, rows // (message.numel() - out.numel()), top
     candidates = [Candidate(_ELEMENTS // width, width, warps) for warps in (4, 8)]
     kernel = Launch("decode message", _decode, args, (rows, cols), candidates)
-    launch.run(kernel, message, [message], [out])
+    launch.run(kernel, [message], [out])
     return out

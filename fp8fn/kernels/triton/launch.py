@@ -83,17 +83,17 @@ def is_forced() -> bool:
 
 def run(
     launch: Launch,
-    like: Tensor,
     reads: list[Tensor],
     writes: list[Tensor],
     flops: int = 0,
     fp32_flops: int = 0,
 ) -> tuple[Any, Candidate] | None:
-    """Launch on the device of `like`. The rest is what `traced_launch` shows on meta tensors.
+    """Launch on the device of these tensors, which are what `traced_launch` shows on meta tensors.
 
     If the choice of a tile is final, returns a function that starts the compiled kernel again with
     other addresses, and that tile.
     """
+    like = (writes or reads)[0]
     if like.is_meta:
         traced_launch(launch.name, reads, writes, flops, fp32_flops)
         return None

@@ -86,7 +86,7 @@ class _Program:
         launchers = []
         for call, reads, writes, *flops in self.steps:
             args, reads, writes = self._real((call.args, reads, writes), tensors)
-            if settled := launch.run(call._replace(args=args), tensors[0], reads, writes, *flops):
+            if settled := launch.run(call._replace(args=args), reads, writes, *flops):
                 start, tile = settled
                 launchers.append((start, self._filler((*call.args, tile.rows, tile.cols))))
         if len(launchers) == len(self.steps):

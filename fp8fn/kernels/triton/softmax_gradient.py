@@ -76,7 +76,6 @@ def softmax_gradient(
     tile = _WIDE if classes >= _WIDE.cols else _NARROW
     launch.run(
         Launch("softmax_gradient", softmax_gradient_kernel, args, (tokens, 1), (tile,)),
-        logits,
         [x for x in inputs if x is not None],
         [x for x in outputs if x is not None],
     )

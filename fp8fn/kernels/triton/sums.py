@@ -73,7 +73,7 @@ def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
         padding = _GROUP - len(group)
         sizes = (*(x.numel() for x in group), *[0] * padding)
         args = ((*group, *[group[0]] * padding), sizes, out)
-        launch.run(Launch("squares", squares_kernel, args, (width, 1), (_TILE,)), out, group, [out])
+        launch.run(Launch("squares", squares_kernel, args, (width, 1), (_TILE,)), group, [out])
     return sums.sum()
 
 
@@ -86,4 +86,4 @@ def weighted_sum(
     given = [arg for scalar in scalars for arg in elements.scalar(scalar, out.device)]
     args = (result, x, y[0] if y else None, shape, out.numel(), *given)
     reads = [*terms, *(arg for arg in given if isinstance(arg, Tensor))]
-    launch.run(elements.over(out, "weighted_sum", weighted_sum_kernel, args), out, reads, [out])
+    launch.run(elements.over(out, "weighted_sum", weighted_sum_kernel, args), reads, [out])
