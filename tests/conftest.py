@@ -1,3 +1,5 @@
+import functools
+import gc
 import os
 
 import pytest
@@ -9,6 +11,7 @@ if not torch.cuda.is_available():
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # for commands: threads that share cores spin
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or each process starts a pool of others
 
 from tests import ranks  # only now, since it imports Triton
 from tests.interpreter import candidate as candidate
@@ -27,6 +30,27 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("ranks"):  # one worker takes them, so ranks are started once
             item.add_marker(pytest.mark.xdist_group("ranks"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("network") and (error := _hub_error()):
+        pytest.skip(f"needs the Hugging Face hub: {error}")
+
+
+@functools.cache
+def _hub_error():
+    """Why the hub does not answer, or None. Any answer counts, so a refusal fails the test."""
+    import huggingface_hub
+
+    try:
+        huggingface_hub.get_session().head(huggingface_hub.constants.ENDPOINT, timeout=10)
+    except Exception as error:  # its class depends on the HTTP library, which varies by version
+        return repr(error)
+    return None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that a full collection does not walk through torch and transformers
 
 
 @pytest.fixture(autouse=True)

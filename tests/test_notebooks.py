@@ -30,8 +30,13 @@ def kernel(tmp_path, monkeypatch):
     return folder.name
 
 
+def case(path):
+    downloads = ".from_pretrained(" in path.read_text()
+    return pytest.param(path, marks=[pytest.mark.network] if downloads else [], id=path.stem)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", [case(path) for path in NOTEBOOKS])
 def test_notebook_runs_and_makes_a_picture(path, kernel):
     notebook = nbformat.read(path, as_version=4)
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]

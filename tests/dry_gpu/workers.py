@@ -33,7 +33,8 @@ def on_dry_gpu(test):
 
     reason = "the dry GPU needs Triton and a build of torch for CUDA 13"
     skip = pytest.mark.skipif(not environment.is_available(), reason=reason)
-    return pytest.mark.slow(skip(remote))
+    one_worker = pytest.mark.xdist_group("dry-gpu")  # so that each card is started once
+    return pytest.mark.slow(one_worker(skip(remote)))
 
 
 def _pool(sm):

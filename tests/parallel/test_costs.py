@@ -30,6 +30,7 @@ def wide_model(layers=1):
     return language_model(heads=(4, 4), layers=layers, **sizes).bfloat16()
 
 
+@pytest.mark.slow
 @every_rank({"dp": 2}, {"tp": 2})
 def test_gathers_take_about_half_the_bytes_of_bf16(mesh):
     def gathered(recipe):
@@ -40,6 +41,7 @@ def test_gathers_take_about_half_the_bytes_of_bf16(mesh):
         assert 0.5 <= gathered(recipe) / in_bf16 <= 0.53, recipe
 
 
+@pytest.mark.slow
 @every_rank({"tp": 2})
 def test_q_k_and_v_share_one_fp8_gather_under_every_recipe(mesh):
     for recipe in FP8_RECIPES:
@@ -60,6 +62,7 @@ def test_small_collectives_do_not_grow_with_depth(mesh, recipe):
     assert counts == [1 + 3 * mesh.ndim] * 2  # amaxes; for each axis the loss, twice, and a bucket
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remat", [[], ["model.layers.*"]])
 @every_rank({"dp": 2})
 def test_next_block_is_on_its_way_before_this_one_multiplies(mesh, remat):

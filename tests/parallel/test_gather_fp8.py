@@ -19,6 +19,7 @@ def assert_like_whole(mesh, x, dim, state=None, gather=all_gather_fp8, **options
     assert_same(result, fp8fn.quantize(x, state, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(16, 16), (2, 16), (300, 70), (192, 96), (0, 8), (4, 7, 40)])
 @every_rank({"dp": 1}, {"dp": 2}, {"dp": 3})
 def test_has_the_bytes_and_scales_of_quantizing_the_whole(mesh, shape):

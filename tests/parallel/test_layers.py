@@ -74,6 +74,7 @@ def test_recipes_whose_casts_cannot_be_reused_send_high_precision(mesh):
             assert_same(results, linear_and_grads(x, weight, g, recipe), 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [140, 192, 2])
 @every_rank({"dp": 2}, {"dp": 3})
 def test_fully_sharded_layer_is_one_process_with_a_microbatch_for_each_rank(mesh, n):

@@ -139,6 +139,7 @@ class Shares(nn.Module):
         return self.q(x).square().sum() + self.k(x).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is off")
 @pytest.mark.parametrize(("recipe", "gemms"), [("rowwise", 4), ("blockwise", 3), ("tensorwise", 6)])
 @every_rank({"dp": 2}, {"tp": 2})
@@ -331,6 +332,7 @@ def test_what_does_not_fit_is_refused_with_the_numbers(mesh):
         model.apply(params, state, tokens + 50)
 
 
+@pytest.mark.slow
 @every_rank({"dp": 1}, {"dp": 2})
 def test_tied_model_from_the_meta_device_resumes_bit_for_bit(mesh, tmp_path):
     with torch.device("meta"):

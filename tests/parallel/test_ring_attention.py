@@ -79,6 +79,7 @@ def test_masks_reach_across_ranks_and_over_the_jump_in_positions(mesh):
         assert_like_dense(mesh, operands(8, batch=3), **masks)
 
 
+@pytest.mark.slow
 @every_rank({"cp": 2})
 def test_shares_of_many_tiles(mesh):
     tensors = operands(1301, 1, 2, 1)
@@ -176,6 +177,7 @@ def test_a_window_skips_needless_hops(mesh, window, transfers):
     assert len(traffic.of("all")) == 3 * transfers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masked", [False, True])
 @every_rank({"cp": 2})
 def test_memory_grows_linearly_with_the_share(mesh, masked):
