@@ -5,6 +5,9 @@ import pytest
 from benchmarks import memory
 from tests.support import FP8_RECIPES
 
+# In one worker, which compiles the baseline once.
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("kept-bytes")]
+
 # rowwise_with_gw_hp keeps its inputs in high precision by definition.
 RECIPES = [recipe for recipe in FP8_RECIPES if recipe != "rowwise_with_gw_hp"]
 WIDTH, HIDDEN = 128, 448
