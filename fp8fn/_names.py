@@ -13,3 +13,11 @@ def fold_name(name: str, into: str = "*", *, every: bool = False) -> tuple[str, 
     """
     first = _NUMBER.search(name)
     return _NUMBER.sub(into, name, count=0 if every else 1), first[0] if first else ""
+
+
+def join_name(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def is_inside(name: str, outer: str) -> bool:
+    return name != outer and name.startswith(join_name(outer, ""))

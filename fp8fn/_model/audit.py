@@ -1,7 +1,7 @@
 """Watching a model's first call for weights that it uses behind the back of their layers."""
 
-import inspect
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -10,13 +10,15 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fp8fn._internals import torch_pytree
+
 _MATMULS = {
     *(F.linear, torch.matmul, torch.mm, torch.addmm, torch.einsum),
     *(Tensor.matmul, Tensor.mm, Tensor.addmm, Tensor.__matmul__, Tensor.__rmatmul__),
 }
 _ALIASES = {
     *(Tensor.t, Tensor.transpose, Tensor.detach, Tensor.to, Tensor.__getitem__),
-    *(Tensor.T.__get__, Tensor.mT.__get__),  # type: ignore[attr-defined]
+    *(Tensor.T.__get__, Tensor.mT.__get__, Tensor.data.__get__),  # type: ignore[attr-defined]
 }
 
 _CHECKPOINT = (
@@ -29,14 +31,18 @@ _CHECKPOINT = (
 class Audit(TorchFunctionMode):
     """While active, collects in `bypassed` the layers whose weight enters a plain matmul.
 
-    It raises if one of `params` is used under `torch.utils.checkpoint`.
+    It raises if anything else reads the weight of a `stored` layer, which is NaN in place of a
+    `Quantized` one, or if one of `params` is used under `torch.utils.checkpoint`.
     """
 
-    def __init__(self, weights: dict[str, Tensor], params: Iterable[object] = ()) -> None:
+    def __init__(
+        self, weights: dict[str, Tensor], params: Iterable[object], stored: Container[str] = ()
+    ) -> None:
         super().__init__()
-        self.params = {id(param) for param in params}
+        self.params, self.stored = {id(param) for param in params}, stored
         self.layers = WeakIdKeyDictionary({weight: name for name, weight in weights.items()})
         self.bypassed: dict[str, None] = {}
+        self.outer_checkpoints = _checkpoints()  # one around the whole of `apply` is fine
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         super().__exit__(kind, error, traceback)
@@ -47,27 +53,35 @@ class Audit(TorchFunctionMode):
             traceback = traceback.tb_next
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(id(arg) in self.params for arg in args) and _under_checkpoint():
+        if any(id(arg) in self.params for arg in args) and _checkpoints() > self.outer_checkpoints:
             raise ValueError(_CHECKPOINT)
         result = func(*args, **(kwargs or {}))
         if func in _ALIASES and args[0] in self.layers:
             self.layers[result] = self.layers[args[0]]
-        elif func in _MATMULS:
-            for arg in (*args, *(kwargs or {}).values()):
-                if isinstance(arg, Tensor) and arg in self.layers:
-                    self.bypassed[self.layers[arg]] = None
+        elif func in _MATMULS or (self.stored and _reads_values(func, result)):
+            for arg in torch_pytree.tree_leaves((args, kwargs)):
+                name = self.layers.get(arg) if isinstance(arg, Tensor) else None
+                if name is not None and func in _MATMULS:
+                    self.bypassed[name] = None
+                elif name in self.stored:
+                    raise ValueError(
+                        f"apply: the model reads the weight of {name!r} without calling the layer, "
+                        "and a Quantized weight has no values there. Pass that weight as a tensor."
+                    )
         return result
+
+
+def _reads_values(func: Any, result: Any) -> bool:
+    """Whether `func` takes more of its arguments than a shape, a dtype or a device."""
+    name = getattr(func, "__name__", "")
+    alike = func is Tensor.to or name.startswith("new_") or name.endswith(("_like", "_as"))
+    return not alike and any(isinstance(x, Tensor) for x in torch_pytree.tree_leaves(result))
 
 
 def _is_checkpoint(frame: Any) -> bool:
     return bool(frame.f_globals.get("__name__") == "torch.utils.checkpoint")
 
 
-def _under_checkpoint() -> bool:
-    """Whether a checkpoint began inside `apply`. One around the whole of `apply` is fine."""
-    frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__") != "fp8fn._model.transform":
-        if _is_checkpoint(frame):
-            return True
-        frame = frame.f_back
-    return False
+def _checkpoints() -> int:
+    """The number of frames of `torch.utils.checkpoint` around this one."""
+    return sum(_is_checkpoint(frame) for frame, _ in walk_stack(None))

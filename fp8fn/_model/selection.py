@@ -4,64 +4,72 @@ import itertools
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from torch import nn
 
 from fp8fn._checks import nearest, some
-from fp8fn._model.skeleton import is_linear, join_name, obstacle
-from fp8fn._recipe import Recipe, resolve
+from fp8fn._model.huggingface.modules import check_no_checkpointing
+from fp8fn._model.linear import LinearConfig, is_linear, obstacle
+from fp8fn._names import is_inside
+from fp8fn._recipe import Recipe, quantizes, resolve
 
 Globs = str | Iterable[str]
 Recipes = str | Recipe | Mapping[str, str | Recipe]
-Reasons = dict[str, str | None]  # for each linear layer, why it is left out, if it is
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selected(NamedTuple):
+    """A `Selection`, by the submodules of one copy of the module."""
+
+    linears: dict[nn.Module, LinearConfig]
+    recomputed: set[nn.Module]
+
+    def fusable_recipe(self, layer: nn.Module) -> Recipe | None:
+        """The recipe of a layer that is in FP8 and may run as one with others."""
+        config = None if layer in self.recomputed else self.linears.get(layer)
+        return config.recipe if config and quantizes(config.recipe) else None
+
+
+class Selection(NamedTuple):
     """By the names of submodules.
 
     Attributes:
         recipes: the recipe of each linear layer that is converted.
         left_out: for each other linear layer, why it stays in high precision.
         recomputed: the modules that run again in backward.
+        compiled: the modules that are compiled one by one.
     """
 
     recipes: dict[str, Recipe]
     left_out: dict[str, str]
     recomputed: list[str]
-
-    @staticmethod
-    def of(
-        recipe: Recipe | Mapping[str, Recipe], reasons: Reasons, recomputed: list[str]
-    ) -> "Selection":
-        each = recipe if isinstance(recipe, Mapping) else dict.fromkeys(reasons, recipe)
-        recipes = {name: each[name] for name, reason in reasons.items() if reason is None}
-        return Selection(recipes, {name: why for name, why in reasons.items() if why}, recomputed)
+    compiled: list[str]
 
     @property
     def usual_recipe(self) -> Recipe:
         return Counter(self.recipes.values()).most_common(1)[0][0]
 
+    def within(self, module: nn.Module) -> Selected:
+        at = module.get_submodule
+        linears = {at(n): LinearConfig.of(n, at(n), recipe) for n, recipe in self.recipes.items()}
+        return Selected(linears, set(map(at, self.recomputed)))
+
 
 def select(
-    module: nn.Module, recipe: Recipes, skip: Globs, remat: Globs
-) -> tuple[dict[str, Recipe], Reasons, list[str]]:
-    """The arguments of `Selection.of`."""
+    module: nn.Module, recipe: Recipes, skip: Globs, remat: Globs, compile: Globs = ()
+) -> Selection:
     if not isinstance(module, nn.Module):
         raise TypeError(f"transform: module must be an nn.Module, not {type(module).__name__}.")
-    if any(getattr(owner, "gradient_checkpointing", False) is True for owner in module.modules()):
-        raise ValueError(
-            "transform: the module's own gradient checkpointing cannot work in a pure function. "
-            "Call gradient_checkpointing_disable(), and pass remat=[...] instead."
-        )
+    check_no_checkpointing(module)
     linears = {name: m for name, m in module.named_modules() if is_linear(m)}
     recipes, left_out = _recipes(module, recipe, linears), _left_out(module, skip, linears)
-    return (
-        recipes,
-        {name: left_out.get(name) for name in linears},
-        outermost(module, "remat", remat),
+    recomputed = _outermost(module, "remat", remat)
+    return Selection(
+        {name: recipes[name] for name in linears if name not in left_out},
+        {name: left_out[name] for name in linears if name in left_out},
+        recomputed,
+        _compiled(module, compile, recomputed),
     )
 
 
@@ -129,16 +137,15 @@ def _matching(
     return found
 
 
-def to_compile(module: nn.Module, globs: Globs, recomputed: list[str]) -> list[str]:
-    """The names of the modules that are compiled one by one."""
+def _compiled(module: nn.Module, globs: Globs, recomputed: list[str]) -> list[str]:
     if not isinstance(globs, Iterable):
         raise TypeError(
             f"transform: compile takes globs on module names, such as ['model.layers.*'], "
             f"not {globs!r}."
         )
-    names = outermost(module, "compile", globs)
+    names = _outermost(module, "compile", globs)
     for outer, name in itertools.product(recomputed, names):
-        if name != outer and name.startswith(join_name(outer, "")):
+        if is_inside(name, outer):
             raise ValueError(
                 f"transform: {name!r} cannot be compiled apart from {outer!r}, which is "
                 "recomputed. Make compile match that module, or one around it."
@@ -146,7 +153,7 @@ def to_compile(module: nn.Module, globs: Globs, recomputed: list[str]) -> list[s
     return names
 
 
-def outermost(module: nn.Module, argument: str, globs: Globs) -> list[str]:
+def _outermost(module: nn.Module, argument: str, globs: Globs) -> list[str]:
     """The names of the outermost modules that a glob matches. A list stands for its items."""
     everything = dict(module.named_modules(remove_duplicate=False))
     matched: set[int] = set()

@@ -8,33 +8,39 @@ import ast
 import functools
 import inspect
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
 from fp8fn._internals import has_hooks
-from fp8fn._recipe import Recipe
+from fp8fn._model.selection import Selected
 
 _UNCONDITIONAL = (ast.Assign, ast.AnnAssign, ast.Expr, ast.Return)
 _CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.ListComp, ast.GeneratorExp, ast.DictComp)
 
 
-def link_siblings(owner: nn.Module, copy: nn.Module, recipes: Mapping[int, Recipe]) -> None:
-    """Link such layers in the skeleton's `copy` of `owner`. `recipes` is by the id of a layer."""
+def match(module: nn.Module, selected: Selected) -> list[list[nn.Module]] | None:
+    """The groups of such layers among the children of `module`."""
     layers = {
         name: layer
-        for name, layer in owner.named_children()
-        if type(layer) is nn.Linear and id(layer) in recipes and not has_hooks(layer)
+        for name, layer in module.named_children()
+        if type(layer) is nn.Linear and selected.fusable_recipe(layer) and not has_hooks(layer)
     }
-    for names in _calls_by_input(type(owner).forward) if len(layers) > 1 else ():
-        names = [name for name in names if name in layers]
-        kinds = {(recipes[id(layers[name])], layers[name].in_features) for name in names}
-        members = [copy.get_submodule(name) for name in names]
-        if len(names) > 1 and len(kinds) == 1 and not any(m.fp8_sibling for m in members):
-            for name, member in zip(names, members, strict=True):
-                vars(member)["fp8_sibling"] = name
-            vars(members[0])["fp8_followers"] = tuple(members[1:])
+    if len(layers) < 2 or "forward" in vars(module):
+        return None
+    calls = _calls_by_input(type(module).forward)
+    groups: list[list[Any]] = [[layers[n] for n in names if n in layers] for names in calls]
+    return [
+        group
+        for group in groups
+        if len({(selected.fusable_recipe(layer), layer.in_features) for layer in group}) == 1
+    ]
+
+
+def link(module: nn.Module, groups: list[list[Any]]) -> None:
+    for first, *others in groups:
+        first.fp8_followers = tuple(others)
 
 
 @functools.cache

@@ -14,10 +14,8 @@ def _note(recipe: Recipe, usual: Recipe) -> str:
     return "FP8" if recipe == usual else f"FP8: {recipe!r}"
 
 
-def summarize(
-    module: nn.Module, selection: Selection, fused: list[str], compiled: list[str]
-) -> str:
-    """A line for each linear layer and each other module with a weight matrix."""
+def summarize(module: nn.Module, selection: Selection, noted: dict[str, list[str]]) -> str:
+    """A line for each linear layer, each other module with a weight matrix, and each note."""
     recipes, usual = selection.recipes, selection.usual_recipe
     notes = {}
     for name, owner in module.named_modules():
@@ -30,12 +28,13 @@ def summarize(
     rows = _fold(notes)
     width = max(len(name) for name, _ in rows)
     count = sum(map(quantizes, recipes.values()))
+    modes = sorted({"train" if owner.training else "eval" for owner in module.modules()})
     lines = [
-        f"Transformed({type(module).__name__}, {usual!r}): "
+        f"Transformed({printable(type(module).__name__)}, {usual!r}, {' and '.join(modes)} mode): "
         f"{count} of {len(recipes) + len(selection.left_out)} linear layers in FP8",
         *(f"  {name:{width}}  {note}" for name, note in rows),
     ]
-    kinds = {"fused": fused, "recomputed in backward": selection.recomputed, "compiled": compiled}
+    kinds = noted | {"recomputed in backward": selection.recomputed, "compiled": selection.compiled}
     for what, names in kinds.items():
         if names:
             folded = (name for name, _ in _fold(dict.fromkeys(names, "")))

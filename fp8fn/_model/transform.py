@@ -1,5 +1,6 @@
 """Any `nn.Module` as a pair of pure functions, with its linear layers in FP8."""
 
+import functools
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -12,23 +13,27 @@ from fp8fn._autodiff.remat import has_cache, slots
 from fp8fn._checks import some
 from fp8fn._internals import torch_pytree
 from fp8fn._layers.cross_entropy import IGNORED
+from fp8fn._layers.memo import Memo
 from fp8fn._layers.weights import linear_bins
-from fp8fn._model import fusion, linear_module, precast
+from fp8fn._model import precast
 from fp8fn._model.arguments import Params, check_filled, check_names, check_params
-from fp8fn._model.attention import route_attention
 from fp8fn._model.audit import Audit
-from fp8fn._model.compiled import compile_blocks, uncompiled
-from fp8fn._model.head import Target, prepare_head, take_loss
-from fp8fn._model.linear_module import stored_slots
-from fp8fn._model.selection import Globs, Reasons, Recipes, Selection, select, to_compile
-from fp8fn._model.skeleton import disable_cache, join_name, real_buffers, recompute, weightless_copy
+from fp8fn._model.blocks import Recomputed, compile_blocks
+from fp8fn._model.context import NO_CONTEXT, NO_INPUTS, Context, LayerInputs, mix_in
+from fp8fn._model.converters import convert
+from fp8fn._model.huggingface.loss import Labels, open_loss, plain_head, take_loss
+from fp8fn._model.huggingface.modules import disable_cache, has_dora
+from fp8fn._model.selection import Globs, Recipes, Selection, select
+from fp8fn._model.skeleton import Skeleton, real_buffers, weightless_copy
 from fp8fn._model.summary import summarize
-from fp8fn._quantized import Quantized, dequantize, quantize
+from fp8fn._names import join_name
+from fp8fn._quantized import Quantized, check_quantized, dequantize, quantize
 from fp8fn._recipe import Recipe, quantizes
 from fp8fn._state import Device, ScaleState, init_linear_state
 
 Tensors = dict[str, Tensor]
 State = dict[str, dict[str, ScaleState]]
+Inputs = dict[str, LayerInputs]
 
 
 def transform(
@@ -62,14 +67,14 @@ def transform(
     >>> module = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 2))
     >>> model = transform(module, "delayed", skip=["2"])
     >>> model
-    Transformed(Sequential, Recipe.named('delayed')): 1 of 2 linear layers in FP8
+    Transformed(Sequential, Recipe.named('delayed'), train mode): 1 of 2 linear layers in FP8
       0  FP8
       2  high precision: skipped
     >>> params, state = model.init()
     >>> model.apply(params, state, torch.ones(5, 8)).shape
     torch.Size([5, 2])
     """
-    return Transformed(module, *select(module, recipe, skip, remat), training, fuse, compile)
+    return Transformed(module, select(module, recipe, skip, remat, compile), training, fuse)
 
 
 class Transformed:
@@ -84,17 +89,9 @@ class Transformed:
     """
 
     def __init__(
-        self,
-        module: nn.Module,
-        recipe: Recipe | Mapping[str, Recipe],
-        reasons: Reasons,
-        recomputed: list[str],
-        training: bool | None,
-        fuse: bool = True,
-        compile: Globs = (),
+        self, module: nn.Module, selection: Selection, training: bool | None, fuse: bool
     ) -> None:
-        self._compiled = to_compile(module, compile, recomputed)
-        selection = Selection.of(recipe, reasons, recomputed)
+        self._selection = selection
         self.recipe: Recipe = selection.usual_recipe
         self.recipes = selection.recipes
         self.layers = tuple(self.recipes)
@@ -104,34 +101,31 @@ class Transformed:
         self._params = {name: param.detach() for name, param in module.named_parameters()}
         self._shapes = {name: tuple(param.shape) for name, param in self._params.items()}
         self._audited: set[bool] = set()  # whether the calls so far had `Quantized` parameters
-        self._audit: Audit | None = None
+        self._head = plain_head(module)
 
         # Every place that holds a tensor, and the one name under which callers pass that tensor.
         names = {id(x): name for name, x in (*module.named_parameters(), *module.named_buffers())}
         self._slots = {slot: names[id(x)] for group in slots(module) for slot, x in group.items()}
-        # The name of each converted layer's weight, unless the layer computes it.
+        # The name of each converted layer's weight, unless the layer computes it or has a shard.
         weights = {name: self._slots.get(join_name(name, "weight")) for name in self.layers}
         self._weights = {name: key for name, key in weights.items() if key is not None}
 
-        self._skeleton = weightless_copy(module)
+        copy = weightless_copy(module)
         if training is not None:
-            self._skeleton.train(training)
-        for name, recipe in self.recipes.items():
-            linear_module.convert(self._skeleton.get_submodule(name), name, recipe)
-        fused = fusion.fuse(module, self._skeleton, selection) if fuse else []
-        self._scoped = [*self.layers, *fused]
-        self._summary = summarize(module, selection, fused, self._compiled)
-        route_attention(module, self._skeleton)
-        self._arrange(module, recomputed)
-        self._head = prepare_head(module, self._skeleton)
+            copy.train(training)
+        self._summary = summarize(copy, selection, convert(copy, selection, fuse=fuse))
+        self._wrap(module, copy)
+        open_loss(copy, self._head)
+        self._skeleton = Skeleton(copy)
 
-    def _arrange(self, module: nn.Module, recomputed: list[str]) -> None:
-        """The last changes to the skeleton, which wrap those so far."""
+    def _wrap(self, module: nn.Module, copy: nn.Module) -> None:
+        """The changes to `copy` that go around its converted layers."""
+        _, _, recomputed, compiled = self._selection
         for name in recomputed:
-            recompute(self._skeleton.get_submodule(name))
-        compile_blocks(map(self._layer, self._compiled))
-        if recomputed or self._compiled:
-            disable_cache(self._skeleton)
+            mix_in(copy.get_submodule(name), Recomputed)
+        compile_blocks(map(copy.get_submodule, compiled))
+        if recomputed or compiled:
+            disable_cache(copy)
 
     def __repr__(self) -> str:
         return self._summary
@@ -159,24 +153,18 @@ class Transformed:
     def quantize_frozen(self, params: Params) -> dict[str, Any]:
         """`params` with each frozen weight of an FP8 layer as `Quantized`, in its recipe's blocks.
 
-        A weight that something else uses too, such as a tied embedding, stays as it is.
+        A weight that something else uses too, such as a tied embedding or DoRA, stays as it is.
         """
         result, users = dict(params), Counter(self._slots.values())
-        for name, key in self._whole_weights().items():
-            recipe, weight = self.recipes[name], params[key]
-            if (
-                key in self.frozen
-                and users[key] == 1
-                and recipe.forward
-                and isinstance(weight, Tensor)
-            ):
+        for config, weight in self._castable(params):
+            key, recipe = self._weights[config.name], config.recipe
+            parent = self._skeleton.modules[config.name.rpartition(".")[0]]
+            if key in self.frozen and users[key] == 1 and recipe.forward and not has_dora(parent):
                 block = recipe.forward[1]
-                if block and self._layer(name).fp8_transposed:
-                    block = block[::-1]
                 result[key] = quantize(
                     weight.detach(),
                     dtype=recipe.weight_dtype,
-                    block=block,
+                    block=block[::-1] if block and config.transposed else block,
                     power_of_two=recipe.power_of_two,
                 )
         return result
@@ -188,7 +176,7 @@ class Transformed:
         bitwise those without. `apply` raises if a sample of the weights has changed since.
         """
         device = check_params(params, self._shapes)
-        return precast.cast_all(self._castable(params), self._layer_slots(state, device))
+        return precast.cast_all(self._castable(params), self._state_inputs(state, device))
 
     def apply(self, params: Params, state: Any, /, *args: Any, **kwargs: Any) -> Any:
         """What `module(*args, **kwargs)` returns, with these parameters and this scale state.
@@ -198,52 +186,7 @@ class Transformed:
 
         Buffers are constants here. To train batch norm's statistics, use `apply_with_buffers`.
         """
-        if torch.compiler.is_compiling() or (stored := _has_quantized(params)) in self._audited:
-            return self.apply_with_buffers(params, state, self.buffers, *args, **kwargs)[0]
-        if not self._compiled or has_cache(args, kwargs):
-            return self._apply_audited(params, state, args, kwargs, stored)
-        # The audit cannot see into compiled blocks, so it gets a run of its own.
-        device = check_params(params, self._shapes)
-        copies = torch_pytree.tree_map_only(
-            Tensor, Tensor.clone, (args, kwargs | {"fp8_weights": None})
-        )
-        with (
-            torch.no_grad(),
-            uncompiled(),
-            torch.random.fork_rng([device] * (device.type == "cuda")),
-        ):
-            self._apply_audited(params, state, copies[0], copies[1], stored)
-        return self.apply(params, state, *args, **kwargs)
-
-    def _apply_audited(
-        self, params: Params, state: Any, args: Any, kwargs: Any, stored: bool
-    ) -> Any:
-        """The first eager call, which is watched for things that would otherwise go unnoticed."""
-        check_params(params, self._shapes)
-        weights = {name: weight for name, (_, weight) in self._castable(params).items()}
-        self._audit = audit = Audit(weights, params.values())
-        try:
-            with audit:
-                result, _ = self.apply_with_buffers(params, state, self.buffers, *args, **kwargs)
-        finally:
-            self._audit = None
-        self._audited.add(stored)
-        if audit.bypassed:
-            warnings.warn(
-                f"apply: the model multiplies by the weights of {some(map(repr, audit.bypassed))} "
-                "without calling the layers, which is not in FP8"
-                + (", and gives NaN for a Quantized weight" if stored else "")
-                + ". List them in skip.",
-                stacklevel=3,
-            )
-        modules = self._skeleton.modules()
-        if any(m.training and getattr(m, "track_running_stats", False) for m in modules):
-            warnings.warn(
-                "apply: the running statistics of normalization layers are not updated. To train "
-                "them, use apply_with_buffers.",
-                stacklevel=3,
-            )
-        return result
+        return self._apply(params, state, NO_CONTEXT, args, kwargs)
 
     def loss(
         self,
@@ -266,12 +209,9 @@ class Transformed:
         It raises NotImplementedError if the model changes its logits after its head, as by a cap,
         or if `labels` would go to a loss of another kind.
         """
-        target = Target.of(labels, shift_labels, ignore_index, num_items_in_batch)
-        own = {} if labels is None else {"labels": labels}
-        return self._loss(lambda: self.apply(params, state, *args, **kwargs, **own), target)
-
-    def _loss(self, run: Callable[[], Any], target: Target) -> Tensor:
-        return take_loss(self._skeleton, self._head, target, run)
+        target = Labels.of(labels, shift_labels, ignore_index, num_items_in_batch)
+        kwargs = kwargs if labels is None else kwargs | {"labels": labels}
+        return self._loss(lambda context: self._apply(params, state, context, args, kwargs), target)
 
     def apply_with_buffers(
         self,
@@ -284,71 +224,126 @@ class Transformed:
         **kwargs: Any,
     ) -> tuple[Any, Tensors]:
         """`apply` with explicit buffers. Returns the result, and the buffers after the call."""
+        kwargs = kwargs | {"fp8_weights": fp8_weights}
+        return self._run(params, state, buffers, NO_CONTEXT, args, kwargs)
+
+    def _loss(self, run: Callable[[Context], Any], labels: Labels) -> Tensor:
+        if self._head is None:
+            raise NotImplementedError(
+                "loss: this needs a transformers model whose head is a plain nn.Linear. For "
+                "another, call linear_cross_entropy on the last hidden states."
+            )
+        return take_loss(run, labels)
+
+    def _apply(self, params: Params, state: Any, context: Context, args: Any, kwargs: Any) -> Any:
+        """The first eager call is audited, for things that would otherwise go unnoticed."""
+        run = functools.partial(self._run, params, state, self.buffers)
+        if torch.compiler.is_compiling() or _has_quantized(params) in self._audited:
+            return run(context, args, kwargs)[0]
+        if not self._selection.compiled or has_cache(args, kwargs):
+            return run(context, args, kwargs, audit=True)[0]
+        # The audit cannot see into compiled blocks, so it gets a run of its own.
+        device = check_params(params, self._shapes)
+        copies = torch_pytree.tree_map_only(
+            Tensor, Tensor.clone, (args, kwargs | {"fp8_weights": None})
+        )
+        with torch.no_grad(), torch.random.fork_rng([device] * (device.type == "cuda")):
+            run(context._replace(compiles=False), copies[0], copies[1], audit=True)
+        return run(context, args, kwargs)[0]
+
+    def _run(
+        self,
+        params: Params,
+        state: Any,
+        buffers: Mapping[str, Tensor],
+        context: Context,
+        args: Any,
+        kwargs: Any,
+        audit: bool = False,
+    ) -> tuple[Any, Tensors]:
+        """Check the arguments, and hand each to the module that reads it."""
         device = check_params(params, self._shapes)
         check_names("buffers", buffers, self.buffers)
         check_filled("buffers", buffers, device)
         named: dict[str, Any] = {name: x.to(device, copy=True) for name, x in buffers.items()}
         named.update(params)
         tensors = {slot: named[name] for slot, name in self._slots.items()}
-        tensors.update(self._layer_slots(state, device))
-        if fp8_weights is not None:
-            tensors.update(precast.slots(fp8_weights, self._castable(params)))
+        inputs, kwargs = self._state_inputs(state, device), dict(kwargs)
+        if (fp8_weights := kwargs.pop("fp8_weights", None)) is not None:
+            for name, casts in precast.by_layer(fp8_weights, self._castable(params)).items():
+                inputs[name] = inputs.get(name, NO_INPUTS)._replace(casts=casts)
         if _has_quantized(params):
-            tensors.update(self._quantized_slots(tensors))
-        result = self._call(tensors, args, kwargs)
+            self._place_quantized(tensors, inputs)
+        call = (tensors, inputs, context._replace(memo=Memo.new(device)), args, kwargs)
+        result = self._call_audited(params, *call) if audit else self._call(*call)
         return result, {name: tensors[name].detach() for name in buffers}
 
-    def _layer(self, name: str) -> Any:
-        return self._skeleton.get_submodule(name)
+    def _call(
+        self, tensors: Tensors, inputs: Inputs, context: Context, args: Any, kwargs: Any
+    ) -> Any:
+        return self._skeleton.call(tensors, inputs, context, args, kwargs)
 
-    def _whole_weights(self) -> dict[str, str]:
-        """For each converted layer that is given its whole weight, the name of that."""
-        return self._weights
+    def _call_audited(self, params: Params, tensors: Tensors, inputs: Inputs, *rest: Any) -> Any:
+        stored = [name for name, own in inputs.items() if own.stored is not None]
+        names = [*stored, *(config.name for config, _ in self._castable(params))]
+        weights = {name: tensors[join_name(name, "weight")] for name in names}
+        with Audit(weights, params.values(), stored) as audit:
+            result = self._call(tensors, inputs, *rest)
+        self._audited.add(_has_quantized(params))
+        if audit.bypassed:
+            warnings.warn(
+                f"apply: the model multiplies by the weights of {some(map(repr, audit.bypassed))} "
+                "without calling the layers, which is not in FP8"
+                + (", and gives NaN for a Quantized weight" if stored else "")
+                + ". List them in skip.",
+                stacklevel=5,
+            )
+        modules = self._skeleton.modules.values()
+        if any(m.training and getattr(m, "track_running_stats", False) for m in modules):
+            warnings.warn(
+                "apply: the running statistics of normalization layers are not updated. To train "
+                "them, use apply_with_buffers.",
+                stacklevel=5,
+            )
+        return result
 
     def _castable(self, params: Params) -> precast.Weights:
         """The FP8 layers that cast a whole weight, with that weight."""
-        return {
-            name: (self._layer(name), weight)
-            for name, key in self._whole_weights().items()
+        return [
+            (self._skeleton.modules[name].fp8_config, weight)
+            for name, key in self._weights.items()
             if quantizes(self.recipes[name]) and isinstance(weight := params[key], Tensor)
-        }
+        ]
 
-    def _quantized_slots(self, tensors: Mapping[str, Any]) -> Tensors:
-        slots, layers = {}, self._whole_weights()
-        for slot, q in tensors.items():
-            if not isinstance(q, Quantized):
-                continue
+    def _place_quantized(self, tensors: dict[str, Any], inputs: Inputs) -> None:
+        """A converted layer gets its `Quantized` weight as an input, and NaN as its `weight`."""
+        for slot, q in [item for item in tensors.items() if isinstance(item[1], Quantized)]:
             name, _, attribute = slot.rpartition(".")
-            if attribute == "weight" and name in layers:
-                given = stored_slots(layers[name], q, self._layer(name).fp8_transposed)
-                slots.update({join_name(name, key): x for key, x in given.items()})
-                if self._audit is not None:
-                    self._audit.layers[given["weight"]] = name
-            else:
-                slots[slot] = dequantize(q)
-        return slots
+            if attribute != "weight" or name not in self._weights:
+                tensors[slot] = dequantize(q)
+                continue
+            check_quantized("apply", f"params[{self._weights[name]!r}]", q)
+            nan = torch.full((), torch.nan, dtype=q.carrier.dtype, device=q.data.device)
+            stored = q.mT if self._skeleton.modules[name].fp8_config.transposed else q
+            tensors[slot] = nan.expand(q.shape)
+            inputs[name] = inputs.get(name, NO_INPUTS)._replace(stored=stored)
 
-    def _call(self, tensors: Tensors, args: Any, kwargs: Any) -> Any:
-        """Run the skeleton. A buffer that it rebinds is written back into `tensors`."""
-        return torch.func.functional_call(self._skeleton, tensors, args, kwargs, tie_weights=False)
-
-    def _layer_slots(self, state: Any, device: torch.device) -> Tensors:
-        scope = torch.empty(0, device=device)
-        tensors = {join_name(name, linear_module.SCOPE_SLOT): scope for name in self._scoped}
+    def _state_inputs(self, state: Any, device: torch.device) -> Inputs:
+        """The inputs of the layers that have a state."""
         if not self._delayed:
             linear_bins("apply", "state", self.recipe, state)
-            return tensors
+            return {}
         check_names("state", state, dict.fromkeys(self._delayed))
+        inputs = {}
         for name in self._delayed:
-            bins = linear_bins("apply", f"state['{name}']", self.recipes[name], state[name])
+            bins = linear_bins("apply", f"state[{name!r}]", self.recipes[name], state[name])
             if device.type != "meta" and any(x is not None and x.is_meta for x in bins):
                 raise ValueError(
                     f"apply: the parameters are on {device}, but state[{name!r}] is on the meta "
                     f"device. Make the state with model.init_state(device={str(device)!r})."
                 )
-            for slot, tensor in zip(linear_module.BINS_SLOTS, bins, strict=True):
-                tensors[join_name(name, slot)] = tensor  # type: ignore[assignment]
-        return tensors
+            inputs[name] = LayerInputs(bins)
+        return inputs
 
 
 def _has_quantized(params: Params) -> bool:

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from fp8fn._checks import some
 from fp8fn._model import selection
+from fp8fn._model.linear import is_linear
 from fp8fn._model.selection import Globs
-from fp8fn._model.skeleton import is_linear
 from fp8fn._quantized import quantize
 
 FINE_GRAINED, COMPRESSED = "fine-grained", "compressed-tensors"

@@ -19,10 +19,11 @@ from fp8fn._autodiff.grad import value_and_grad
 from fp8fn._internals import fake_store
 from fp8fn._layers.attention import attention
 from fp8fn._layers.plan import describe_kernels
-from fp8fn._model.head import is_causal_lm
-from fp8fn._model.selection import Globs, Selection, select
+from fp8fn._model.huggingface.modules import is_causal_lm
+from fp8fn._model.selection import Globs, select
 from fp8fn._model.skeleton import weightless_copy
-from fp8fn._model.transform import Tensors, Transformed, join_name, transform
+from fp8fn._model.transform import Tensors, Transformed, transform
+from fp8fn._names import join_name
 from fp8fn._recipe import Recipe, quantizes, resolve
 from fp8fn._state import update_state
 from fp8fn.costs import _depth
@@ -95,7 +96,7 @@ def estimate(
         raise ValueError(f"estimate: a batch_size of {batch_size} leaves some of dp={dp} nothing.")
     recipe, gpu = resolve(recipe), resolve_gpu(gpu)
     parallel.check_mesh(module, plan=None, **sizes)
-    chosen = Selection.of(*select(module, recipe, skip, remat))
+    chosen = select(module, recipe, skip, remat)
     blocks = _depth.like_blocks(module, set(chosen.left_out), set(chosen.recomputed))
     copy = _traceable(module)
     tokens = torch.empty(-(-batch_size // dp), seq_len, dtype=torch.long, device="meta")

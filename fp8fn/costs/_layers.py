@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fp8fn._layers.linear import apply_linear
 from fp8fn._layers.memo import Memo
 from fp8fn._layers.weights import Weight, linear_bins
-from fp8fn._model.skeleton import is_linear
+from fp8fn._model.linear import is_linear
 from fp8fn._recipe import Recipe, quantizes, resolve
 from fp8fn._state import init_linear_state
 from fp8fn.costs._gpus import GPU, resolve_gpu

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fp8fn._internals import torch_pytree
 from fp8fn._layers.linear import linear
 from fp8fn._model.audit import Audit
-from fp8fn._model.skeleton import is_conv1d, is_linear, watch
-from fp8fn._model.transform import Transformed, join_name
+from fp8fn._model.context import Context
+from fp8fn._model.huggingface.modules import is_conv1d
+from fp8fn._model.transform import Transformed
 from fp8fn._quantized import Quantized, extents
 from fp8fn._recipe import Recipe, resolve
 from fp8fn.kernels.formats import Cast
@@ -58,16 +59,17 @@ def report(
     leaves = torch_pytree.tree_leaves(dict(params))
     gpus = list({x.device for x in leaves if isinstance(x, Tensor) and x.is_cuda})
     with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
-        recorder = _Recorder(layers, state, model._skeleton if isolate else None)
+        recorder = _Recorder(layers, state, isolate)
         constants = {k: p.detach() if isinstance(p, Tensor) else p for k, p in params.items()}
         # Not `apply`, whose first call would take the measuring for a misuse of the weights. This
         # audit watches no weights, and only refuses torch's checkpoint as `apply` does.
-        with watch(model._skeleton, recorder.tap), Audit({}, constants.values()):
-            result, _ = model.apply_with_buffers(constants, state, model.buffers, *args, **kwargs)
+        with Audit({}, constants.values()):
+            context = Context(watcher=recorder.tap)
+            result, _ = model._run(constants, state, model.buffers, context, args, kwargs)
         value = _loss(result, loss)
         del result
         recorder.backward(value)
-    skipped = [n for n, m in model._skeleton.named_modules() if is_linear(m) and n not in layers]
+    skipped = list(model._selection.left_out)
     culprit = recorder.first_non_finite
     return Report(float(value.detach()), layers, skipped, compared, recorder.tokens, culprit)
 
@@ -75,15 +77,13 @@ def report(
 class _Recorder:
     """Backward is taken for a zero that is added to each output, so no weight gets a gradient."""
 
-    def __init__(
-        self, layers: dict[str, LayerStats], state: Any, isolated: nn.Module | None
-    ) -> None:
+    def __init__(self, layers: dict[str, LayerStats], state: Any, isolated: bool) -> None:
         self._layers, self._state, self._isolated = layers, state, isolated
         self._zero = torch.zeros((), device="cpu", requires_grad=True)
         self.tokens = 0
         self.first_non_finite: tuple[str, str] | None = None
 
-    def tap(self, name: str, x: Tensor, weight: Tensor, y: Tensor) -> Tensor:
+    def tap(self, name: str, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor) -> Tensor:
         if x.numel() == 0 or y.numel() == 0:  # an expert that got no tokens
             return y
         layer, state = self._layers[name], (self._state or {}).get(name)
@@ -97,8 +97,7 @@ class _Recorder:
                     layer.backward(grad, residuals, state)
             residuals.clear()
 
-        if self._isolated is not None:
-            bias: Any = self._isolated.get_submodule(name).bias
+        if self._isolated:
             y = linear(x, weight, bias, recipe="none")
         y = y + self._zero.to(y.dtype)
         if y.requires_grad:
@@ -164,11 +163,11 @@ def _compared(compare: Any) -> list[Recipe]:
 def _layer(
     model: Transformed, params: Mapping[str, Any], name: str, compared: list[Recipe]
 ) -> LayerStats:
-    key = model._slots.get(join_name(name, "weight"), "")
+    key = model._weights.get(name, "")
     weight, stored = params.get(key), None
     if isinstance(weight, Quantized):
         stored = Cast(weight.data.dtype, extents(weight), weight.power_of_two)
-        stored = stored.transposed if is_conv1d(model._skeleton.get_submodule(name)) else stored
+        stored = stored.transposed if is_conv1d(model._skeleton.modules[name]) else stored
     frozen = key in model.frozen or stored is not None
     return LayerStats([model.recipes[name], *compared], frozen=frozen, stored=stored)
 

@@ -11,7 +11,7 @@ import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fp8fn
-from fp8fn._model import attention
+from fp8fn._model.huggingface import attention
 from tests.model.families import tiny
 from tests.support import Watch, assert_same
 
@@ -88,7 +88,7 @@ def test_blocks_that_are_compiled_apart_share_a_graph_for_any_packing():
     model = fp8fn.transform(module, "none", fuse=False)
     compile = torch.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
     forward = compile(type(module.model.layers[0]).forward)
-    for block in model._skeleton.model.layers:
+    for block in model._skeleton.modules["model.layers"]:
         block.forward = types.MethodType(forward, block)
     for positions in POSITIONS, POSITIONS.flip(1):
         inputs = PACKED | {"position_ids": positions}

@@ -1,6 +1,7 @@
 """Whole models on a mesh, against their own autograd in one process."""
 
 import math
+import pickle
 from unittest import mock
 
 import pytest
@@ -389,3 +390,18 @@ def test_gradients_and_losses_that_would_be_wrong_are_refused(mesh):
         model.cross_entropy(x, torch.zeros(2, dtype=torch.long))
     with pytest.raises(ValueError, match="several projections"):
         par.check_mesh(nn.ModuleDict({"qkv": nn.Linear(4, 12)}), plan={"qkv": "column"}, tp=2)
+
+
+@every_rank({"dp": 2})
+def test_pickling_is_refused_with_the_way_out(mesh):
+    with pytest.raises(TypeError, match="call parallelize on each rank"):
+        pickle.dumps(parallelize(nn.Linear(4, 4), mesh))
+
+
+@every_rank({"replica": 2})
+def test_a_loss_function_of_the_users_is_not_replaced(mesh):
+    module, (tokens, labels) = language_model(layers=1), batch()
+    module.loss_function = lambda logits, **_: logits.mean()
+    model = parallelize(module, mesh, "none")
+    with pytest.raises(ValueError, match="that of one rank's labels"):
+        model.apply(*model.init(), tokens, labels=labels)

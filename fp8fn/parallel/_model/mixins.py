@@ -1,55 +1,90 @@
-"""What the modules of a skeleton do on a mesh. `parallelize` sets the attributes named fp8_*."""
+"""What converted modules do on a mesh.
+
+Values in flight, such as a prefetched weight, wait on the modules, which are one call's own.
+"""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fp8fn._layers.linear import apply_linear
-from fp8fn._layers.memo import Memo
-from fp8fn._layers.mlp import apply_mlp
 from fp8fn._layers.weights import Weight
+from fp8fn._model.context import Converted, LayerInputs
+from fp8fn._model.huggingface.loss import Head
+from fp8fn._model.linear import Fp8Linear
+from fp8fn.kernels.cast.specs import Casts
 from fp8fn.parallel._comm.collectives import gather_over, sum_over
-from fp8fn.parallel._comm.mesh import span
+from fp8fn.parallel._comm.mesh import Axis, span
 from fp8fn.parallel._linear.layers import gather_input
 from fp8fn.parallel._linear.prefetch import finish_gather, start_gather
 from fp8fn.parallel._linear.route import Sharded, sharded
 from fp8fn.parallel._sharding.reductions import local_index
 
-PIECE = "fp8_piece_{}"  # the name under which a module holds its piece of a parameter
-AMAX_SLOTS = ("fp8_amax", "fp8_amax_t")
-SEQUENCE_SLOT = "fp8_sequence"  # an empty tensor that is as long as the whole sequence
+SHARD = "fp8_shard_{}"  # the name under which a module holds its shard of a parameter
+
+
+class MeshConfig(NamedTuple):
+    """How one module is laid out.
+
+    Attributes:
+        style: its style in the plan, or "".
+        shards: for each parameter that FSDP shards, the dim and that dim's whole size.
+        rows: the start and the length of the rows of its weight that this rank uses, for an
+            embedding or for heads that ranks share.
+    """
+
+    dp: Axis
+    tp: Axis
+    sequence_parallel: bool
+    style: str
+    shards: dict[str, tuple[int, int]]
+    rows: tuple[int, int] | None
+
+
+class OnMesh(Converted):
+    fp8_mesh: MeshConfig
 
 
 @functools.cache
-def gathering(name: str) -> type:
+def gathering(name: str) -> type[OnMesh]:
     """A mixin under which reading the parameter `name` gathers it."""
 
-    def whole(self: Any) -> Tensor:
-        return gather_over(getattr(self, PIECE.format(name)), *self.fp8_cuts[name])
+    def gathered(self: OnMesh) -> Tensor:
+        shard, mesh = getattr(self, SHARD.format(name)), self.fp8_mesh
+        return gather_over(shard, mesh.dp, *mesh.shards.get(name, (0, None)))
 
-    return type("Gathering", (), {name: property(whole)})
+    return type("Gathering", (OnMesh,), {name: property(gathered)})
 
 
-class MeshLinear:
-    """A linear layer whose weight is cut. It gathers for itself whatever was not given to it."""
+class ShardedLinear(Fp8Linear, OnMesh):
+    """A linear layer with a shard of its weight. It gathers whatever was not gathered for it."""
 
-    def forward(self: Any, input: Tensor) -> Tensor:
-        bias = self.bias
-        if bias is not None and self.fp8_rows is not None:
-            bias = bias.narrow(0, *self.fp8_rows)
-        input, casts = self.gathered(input, [self])
-        followers = [other.described() for other in self.fp8_followers]
-        return apply_linear(input, self.described(), bias, Memo(self.fp8_scope), followers, casts)
+    fp8_shard_weight: Tensor
+    fp8_prefetched: Tensor | None = None
+    fp8_gathered: tuple[Tensor, Casts | None] | None = None
 
-    def gated(self: Any, x: Tensor, up: Any, down: Any) -> Tensor:
-        x, casts = self.gathered(x, [self, up])
-        memo = Memo(self.fp8_scope)
-        return apply_mlp(x, self.described(), up.described(), down.described(), memo, casts)
+    def fp8_weight(self) -> Weight:
+        return self.sharded_weight(self.fp8_shard_weight, self.fp8_inputs)
 
-    def gathered(self: Any, x: Tensor, users: list[Any]) -> Any:
+    def sharded_weight(self, shard: Tensor, inputs: LayerInputs) -> Weight:
+        config, mesh = self.fp8_config, self.fp8_mesh
+        shard = shard.mT if config.transposed else shard
+        style = mesh.style if mesh.style in ("column", "row") else ""
+        dim, scatter = int(style == "column"), style == "row" and mesh.sequence_parallel
+        size = mesh.shards["weight"][1] if mesh.shards else shard.shape[dim]
+        ahead = inputs.amaxes, self.fp8_prefetched
+        source = Sharded(mesh.dp, dim, size, mesh.tp, style, scatter, *ahead)
+        return sharded(self._own_rows(shard), source, config.recipe, inputs.bins)
+
+    def fp8_bias(self) -> Tensor | None:
+        return None if (bias := self.bias) is None else self._own_rows(bias)
+
+    def _own_rows(self, x: Tensor) -> Tensor:
+        return x if self.fp8_mesh.rows is None else x.narrow(0, *self.fp8_mesh.rows)
+
+    def fp8_input(self, x: Tensor, readers: Sequence[Weight]) -> tuple[Tensor, Casts | None]:
         if self.fp8_gathered is not None:
             stand_in, casts = self.fp8_gathered
             if casts and x is not stand_in:
@@ -58,111 +93,115 @@ class MeshLinear:
                     "column layers. Leave that style out, and each layer gathers for itself."
                 )
             return x, casts
-        if self.fp8_sequence is None:
+        if self.fp8_mesh.style != "column" or self.fp8_context.sequence is None:
             return x, None
-        return gather_input(x, [layer.described() for layer in users], self.fp8_sequence.shape[0])
-
-    def described(self: Any) -> Weight:
-        return self.describe(self.fp8_piece_weight, self.bins(), (self.fp8_amax, self.fp8_amax_t))
-
-    def describe(self: Any, piece: Tensor, bins: Any, amaxes: Any) -> Weight:
-        piece = piece.mT if self.fp8_transposed else piece
-        piece = piece if self.fp8_rows is None else piece.narrow(0, *self.fp8_rows)
-        fsdp, dim, size, tp, style = self.fp8_place
-        source = Sharded(fsdp, dim, size, tp, style, self.fp8_scatter, amaxes, self.fp8_bytes)
-        return sharded(piece, source, self.fp8_recipe, bins)
+        return gather_input(x, readers, self.fp8_context.sequence.shape[0])
 
 
-class Block:
-    """Waits for one gather of its layers' weights, and starts the next block's before it runs."""
+class FsdpUnit(OnMesh):
+    """Waits for one gather of its layers' weights, and starts the next unit's before it runs."""
 
-    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    fp8_layers: tuple[ShardedLinear, ...]
+    fp8_next: "tuple[FsdpUnit] | tuple[()]"
+    fp8_pending: Tensor | None = None
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
         # A head that is to take the loss gathers its weight in another way.
-        following = [b for b in self.fp8_following if getattr(b, "fp8_target", None) is None]
-        started = [block.prefetch(inputs[0] if inputs else None) for block in (self, *following)]
-        self.receive(started[1] if following else None)
+        takes_loss = self.fp8_context.head is not None
+        later = [unit for unit in self.fp8_next if not (takes_loss and isinstance(unit, Head))]
+        started = [unit.prefetch(inputs[0] if inputs else None) for unit in (self, *later)]
+        self.receive(*started)
         try:
-            return super().forward(*args, **kwargs)  # type: ignore[misc]
+            return super().forward(*args, **kwargs)
         finally:
             self.release()
 
-    def prefetch(self: Any, earlier: Tensor | None) -> Tensor:
+    def prefetch(self, earlier: Tensor | None) -> Tensor:
         if self.fp8_pending is None:
-            weights = [layer.described() for layer in self.fp8_layers]
-            self.fp8_pending = start_gather(weights, earlier)
+            self.fp8_pending = start_gather(_weights(self.fp8_layers), earlier)
         return self.fp8_pending
 
-    def receive(self: Any, following: Tensor | None = None) -> None:
-        pending, self.fp8_pending = self.fp8_pending, None
-        weights = [layer.described() for layer in self.fp8_layers]
-        parts = finish_gather(pending, weights, following)
+    def receive(self, pending: Tensor, following: Tensor | None = None) -> None:
+        self.fp8_pending = None
+        parts = finish_gather(pending, _weights(self.fp8_layers), following)
         for layer, part in zip(self.fp8_layers, parts, strict=True):
-            layer.fp8_bytes = part
+            layer.fp8_prefetched = part
 
-    def release(self: Any) -> None:
+    def release(self) -> None:
         for layer in self.fp8_layers:
-            layer.fp8_bytes = None
+            layer.fp8_prefetched = None
 
 
-class Root:
-    """Collects the gather of a block that was then not called."""
+class FsdpRoot(OnMesh):
+    """Collects the gather of a unit that was then not called."""
 
-    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    fp8_units: tuple[FsdpUnit, ...]
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return super().forward(*args, **kwargs)  # type: ignore[misc]
+            return super().forward(*args, **kwargs)
         finally:
-            for block in self.fp8_blocks:
-                if block.fp8_pending is not None:
-                    block.receive()
-                    block.release()
+            for unit in self.fp8_units:
+                if unit.fp8_pending is not None:
+                    unit.receive(unit.fp8_pending)
+                    unit.release()
 
 
-class Vocabulary:
+class Vocabulary(OnMesh):
     """An embedding that holds some of the rows. Its result is summed, and so replicated."""
 
-    def forward(self: Any, input: Tensor) -> Tensor:
-        index, mine = local_index(input, *self.fp8_rows)
-        rows = super().forward(index)  # type: ignore[misc]
-        return sum_over(rows.where(mine.unsqueeze(-1), 0), [self.fp8_tp])
+    num_embeddings: int
+
+    def forward(self, input: Tensor) -> Tensor:
+        assert self.fp8_mesh.rows is not None
+        index, mine = local_index(input, *self.fp8_mesh.rows, self.num_embeddings)
+        rows = super().forward(index)
+        return sum_over(rows.where(mine.unsqueeze(-1), 0), [self.fp8_mesh.tp])
 
 
-class Split:
-    """Keeps this rank's tokens of its first tensor argument, which is replicated."""
+class Split(OnMesh):
+    """In the style "split", keeps this rank's tokens of its first tensor argument."""
 
-    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self.fp8_splits is None:
-            return super().forward(*args, **kwargs)  # type: ignore[misc]
-        _, ranks, rank, _ = self.fp8_splits
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        tp = self.fp8_mesh.tp
 
         def mine(x: Tensor) -> Tensor:
             """With the strides of every later block's input, so that one graph serves them all."""
-            part = x.narrow(-2, *span(x.shape[-2], ranks, rank))
+            part = x.narrow(-2, *span(x.shape[-2], tp.size, tp.rank))
             return part.clone(memory_format=torch.contiguous_format)
 
-        args, kwargs = _with_first(args, kwargs, mine)
-        return super().forward(*args, **kwargs)  # type: ignore[misc]
+        if self.fp8_mesh.style == "split":
+            args, kwargs = _with_first(args, kwargs, mine)
+        return super().forward(*args, **kwargs)
 
 
-class GatherInput:
+class GatherInput(OnMesh):
     """Gathers its first tensor argument once for all the column layers inside it."""
 
-    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        columns = self.fp8_columns
+    fp8_columns: tuple[ShardedLinear, ...]
 
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         def gather(x: Tensor) -> Any:
-            weights = [layer.described() for layer in columns]
-            gathered = gather_input(x, weights, self.fp8_sequence.shape[0])
-            for layer in columns:
+            gathered = self.fp8_columns[0].fp8_input(x, _weights(self.fp8_columns))
+            for layer in self.fp8_columns:
                 layer.fp8_gathered = gathered
             return gathered[0]
 
         try:
             args, kwargs = _with_first(args, kwargs, gather)
-            return super().forward(*args, **kwargs)  # type: ignore[misc]
+            return super().forward(*args, **kwargs)
         finally:
-            for layer in columns:
+            for layer in self.fp8_columns:
                 layer.fp8_gathered = None
+
+
+def sharded_layers(module: nn.Module) -> dict[str, ShardedLinear]:
+    return {name: m for name, m in module.named_modules() if isinstance(m, ShardedLinear)}
+
+
+def _weights(layers: Sequence[ShardedLinear]) -> list[Weight]:
+    return [layer.fp8_weight() for layer in layers]
 
 
 def _with_first(args: Any, kwargs: Any, change: Callable[[Tensor], Tensor]) -> tuple[Any, Any]:

@@ -1,5 +1,6 @@
 """Tensor-parallel plans: which module gets which style, and whether a mesh fits them."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -7,27 +8,13 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from fp8fn._checks import nearest
-from fp8fn._model.head import find_head
-from fp8fn._model.skeleton import is_linear, obstacle
-from fp8fn.parallel._comm.mesh import ALONE, AxisConstants, span
+from fp8fn._model.huggingface.families import JOINED_PROJECTIONS, PLANS
+from fp8fn._model.huggingface.modules import attention_heads, find_head, known_class
+from fp8fn._model.linear import is_linear, obstacle
+from fp8fn._names import is_inside
+from fp8fn.parallel._comm.mesh import ALONE, Axis, span
 
 STYLES = ("column", "row", "vocabulary", "split", "gather")
-
-_FUSED = ("qkv", "query_key_value", "gate_up", "c_attn")  # whose results are then split by width
-
-_FAMILIES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
-_DECODER = {
-    "model.embed_tokens": "vocabulary",
-    "model.layers.0": "split",
-    "*.self_attn": "gather",
-    "*.[qkv]_proj": "column",
-    "*.o_proj": "row",
-    "*.mlp": "gather",
-    "*.gate_proj": "column",
-    "*.up_proj": "column",
-    "*.down_proj": "row",
-    "lm_head": "column",
-}
 
 
 @dataclass
@@ -49,6 +36,15 @@ class Assignment:
     def sequence_parallel(self) -> bool:
         return "split" in self.styles.values()
 
+    def check_recomputed(self, recomputed: list[str]) -> None:
+        gathering = [name for name, style in self.styles.items() if style == "gather"]
+        for name, part in itertools.product(gathering, recomputed):
+            if is_inside(part, name):
+                raise ValueError(
+                    f"parallelize: {part!r} cannot be recomputed apart from {name!r}, which "
+                    "gathers its input. Make remat match that module, or one around it."
+                )
+
 
 def assign(module: nn.Module, plan: Mapping[str, str] | None, ranks: int, rank: int) -> Assignment:
     """Apply `plan`, or the ready one for the module's family, to a rank of the axis "tp"."""
@@ -64,27 +60,24 @@ def assign(module: nn.Module, plan: Mapping[str, str] | None, ranks: int, rank: 
 
 
 def vocabulary(
-    module: nn.Module, assignment: Assignment, tp: AxisConstants
-) -> tuple[AxisConstants, int | None] | None:
-    """The axis that cuts the logits and their whole width, or None if the head is not known."""
-    if tp[1] == 1:
+    module: nn.Module, assignment: Assignment, tp: Axis
+) -> tuple[Axis, int | None] | None:
+    """The axis that shards the logits and their whole width, or None if the head is not known."""
+    if tp.size == 1:
         return ALONE, None
     if (head := find_head(module)) is None:
         return None
-    is_cut = assignment.styles.get(head) == "column"
-    return (tp, features(module.get_submodule(head))[0]) if is_cut else (ALONE, None)
+    is_sharded = assignment.styles.get(head) == "column"
+    return (tp, features(module.get_submodule(head))[0]) if is_sharded else (ALONE, None)
 
 
 def _ready_plan(module: nn.Module) -> Mapping[str, str]:
-    if not any(
-        cls.__name__ in _FAMILIES and cls.__module__.startswith("transformers.")
-        for cls in type(module).__mro__
-    ):
+    if (name := known_class(module, PLANS)) is None:
         raise ValueError(
             f"parallelize: the mesh has the axis 'tp', but there are ready plans only for "
-            f"{', '.join(_FAMILIES)}. For {type(module).__name__}, pass plan={{glob: style}}."
+            f"{', '.join(PLANS)}. For {type(module).__name__}, pass plan={{glob: style}}."
         )
-    return _DECODER
+    return PLANS[name]
 
 
 def _styles(module: nn.Module, plan: Mapping[str, str]) -> dict[str, str]:
@@ -104,7 +97,7 @@ def _styles(module: nn.Module, plan: Mapping[str, str]) -> dict[str, str]:
     return {name: styles[name] for name in names if name in styles}
 
 
-def is_plain_linear(module: nn.Module, name: str) -> bool:
+def can_shard(module: nn.Module, name: str) -> bool:
     """Whether a submodule is a linear layer that holds its weight and only multiplies by it."""
     layer, parent = module.get_submodule(name), module.get_submodule(name.rpartition(".")[0])
     return (
@@ -124,14 +117,16 @@ def _fit(module: nn.Module, name: str, result: Assignment, ranks: int, rank: int
     layer, style = module.get_submodule(name), result.styles[name]
     if style == "vocabulary" and isinstance(layer, nn.Embedding) and layer.max_norm is None:
         size = layer.num_embeddings
-    elif style != "vocabulary" and is_plain_linear(module, name):
+    elif style != "vocabulary" and can_shard(module, name):
         size = features(layer)[style == "row"]
     else:
         kind = (
             "an nn.Embedding without max_norm" if style == "vocabulary" else "a plain linear layer"
         )
         raise ValueError(f"parallelize: the style {style!r} needs {kind}, which {name!r} is not.")
-    if style == "column" and any(part in name.rpartition(".")[2].lower() for part in _FUSED):
+    if style == "column" and any(
+        part in name.rpartition(".")[2].lower() for part in JOINED_PROJECTIONS
+    ):
         raise ValueError(
             f"parallelize: {name!r} holds several projections end to end, which cutting its rows "
             "would mix up. Give each a layer of its own."
@@ -142,12 +137,13 @@ def _fit(module: nn.Module, name: str, result: Assignment, ranks: int, rank: int
         )
 
     parent_name = name.rpartition(".")[0]
-    parent = module.get_submodule(parent_name)
-    head_dim = getattr(parent, "head_dim", None) if hasattr(parent, "config") else None
-    if not isinstance(head_dim, int) or style == "vocabulary" or size % (head_dim * ranks) == 0:
+    if style == "vocabulary" or not (found := attention_heads(module.get_submodule(parent_name))):
         return
-    heads, groups = max(size // head_dim, 1), getattr(parent, "num_key_value_groups", 1)
-    queries = getattr(getattr(parent, "config", None), "num_attention_heads", heads)
+    head_dim, queries, groups = found
+    if size % (head_dim * ranks) == 0:
+        return
+    heads = max(size // head_dim, 1)
+    queries = queries or heads
     if heads == queries or queries % ranks or ranks % heads or heads * groups != queries:
         raise ValueError(
             f"parallelize: tp={ranks} would cut through a head of {parent_name!r}, which has "

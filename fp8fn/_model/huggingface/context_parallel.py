@@ -1,15 +1,13 @@
-"""Context parallelism for a transformers language model: its attention becomes `ring_attention`."""
+"""A transformers language model whose ranks each hold a shard of the sequence."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fp8fn._model.attention import documents_of, other_layer_types, unknown_option
-from fp8fn._model.head import is_causal_lm
-from fp8fn.parallel._comm.mesh import AxisConstants
-from fp8fn.parallel._ring.attention import ring_attention_over
-from fp8fn.parallel._ring.sequence import shard_sequence_over
+from fp8fn._model.huggingface.attention import documents_of, other_layer_types, unknown_option
+from fp8fn._model.huggingface.modules import is_causal_lm
 
 _IMPLEMENTATION = "fp8fn_ring"
 
@@ -42,21 +40,39 @@ def has_own_positions(module: Any) -> bool:
     return tables > 1 and module.config.model_type != "gpt2"
 
 
-def route_attention(skeleton: Any) -> None:
-    """Make a skeleton call `_attend`. transformers builds no mask for it."""
+def route_attention(module: Any) -> None:
+    """Make the model call `_attend`. transformers builds no mask for it."""
     import transformers
 
     transformers.AttentionInterface.register(_IMPLEMENTATION, _attend)
-    skeleton.config._attn_implementation = _IMPLEMENTATION
+    module.config._attn_implementation = _IMPLEMENTATION
 
 
-def shard_inputs(args: Any, kwargs: Any, axis: AxisConstants, fp8: bool) -> dict[str, Any]:
-    """A model's arguments for this rank's share of the sequence. Labels are cut by the loss."""
+def sequence_of(args: Any, kwargs: Any) -> Tensor:
+    """An empty tensor that is as long as the first input: ids [..., length] or vectors."""
+    if _keeps_some_logits(kwargs):
+        raise ValueError("apply: logits_to_keep cannot work while the tokens are cut over ranks.")
+    inputs = (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds"), *kwargs.values())
+    x = next(x for x in inputs if isinstance(x, Tensor))
+    return x.new_empty((x.shape[-2 if x.is_floating_point() else -1], 0), dtype=torch.uint8)
+
+
+def _keeps_some_logits(kwargs: Any) -> bool:
+    keep = kwargs.get("logits_to_keep", 0)
+    return not isinstance(keep, int) or keep != 0
+
+
+def shard_inputs(
+    args: Any, kwargs: Any, shard: Callable[..., Tensor], ring: Callable[..., Tensor]
+) -> dict[str, Any]:
+    """The model's arguments for this rank's shard. The loss shards the labels.
+
+    `shard` and `ring` are `shard_sequence` and `ring_attention`, with their axis given.
+    """
     if len(args) > 1:
         raise ValueError("apply: on the axis 'cp', pass all but the tokens by keyword.")
     kwargs = {**kwargs, "input_ids": args[0]} if args else dict(kwargs)
-    keep = kwargs.get("logits_to_keep", 0)
-    if kwargs.get("use_cache") or not isinstance(keep, int) or keep:
+    if kwargs.get("use_cache") or _keeps_some_logits(kwargs):
         raise ValueError("apply: use_cache and logits_to_keep cannot work on the axis 'cp'.")
     key = "inputs_embeds" if kwargs.get("input_ids") is None else "input_ids"
     batch, length = kwargs[key].shape[:2]
@@ -64,12 +80,10 @@ def shard_inputs(args: Any, kwargs: Any, axis: AxisConstants, fp8: bool) -> dict
     documents = _documents(positions, mask, batch, length)
     if positions is None:
         positions = torch.arange(length, device=kwargs[key].device).unsqueeze(0)
-    if documents is not None:
-        documents = shard_sequence_over(documents, axis, fill=-1)
     return kwargs | {
-        key: shard_sequence_over(kwargs[key], axis),
-        "position_ids": shard_sequence_over(positions, axis),
-        _IMPLEMENTATION: (axis, length, documents, fp8),
+        key: shard(kwargs[key]),
+        "position_ids": shard(positions),
+        _IMPLEMENTATION: (ring, length, None if documents is None else shard(documents, fill=-1)),
     }
 
 
@@ -100,7 +114,7 @@ def _attend(
         raise ValueError(
             f"apply: {type(module).__name__} does not get the model's keyword arguments."
         )
-    axis, length, documents, fp8 = options.pop(_IMPLEMENTATION)
+    ring, length, documents = options.pop(_IMPLEMENTATION)
     if "sliding_window" not in options and _configured_window(module):
         raise ValueError(
             f"apply: the config has a sliding_window, but {type(module).__name__} does not say "
@@ -111,14 +125,7 @@ def _attend(
     options |= {"dropout": dropout != 0, "a mask": attention_mask, "later tokens": not causal}
     if name := unknown_option(options):
         raise ValueError(f"apply: this attention needs {name}, which the axis 'cp' lacks.")
-    out = ring_attention_over(
-        *(query, key, value, axis),
-        length=length,
-        documents=documents,
-        window=window,
-        scale=scaling,
-        fp8=fp8,
-    )
+    out = ring(query, key, value, length=length, documents=documents, window=window, scale=scaling)
     return out.transpose(1, 2).contiguous(), None
 
 

@@ -12,23 +12,11 @@ from torch import Tensor, nn
 
 from fp8fn._internals import flash_is_enabled, has_keyword_hooks, sees_arguments
 from fp8fn._layers.attention import attend, operands
+from fp8fn._model.huggingface.families import ALL_LAYERS_SLIDE, FAMILIES, LAYER_TYPES_SLIDE
+from fp8fn._model.selection import Selected
 
 _IMPLEMENTATION = "fp8fn"
 _IDS = "fp8fn_ids"  # the keyword: the ids of the queries and of the keys, or two of None
-
-# Decoders that only hand their mask to the attention function, by the layers to which they apply
-# the config's `sliding_window`. No interface says either, so the tests compare each with its own.
-_NO_LAYER = (
-    *("Apertus", "Arcee", "Cohere", "Ernie4_5", "Gemma", "Glm", "Glm4", "Glm4Moe", "GPT2"),
-    *("GPTBigCode", "GPTNeoX", "Granite", "GraniteMoe", "Helium", "HunYuanDenseV1", "Llama"),
-    *("Olmo", "Olmo2", "Olmoe", "Phi", "SeedOss"),
-)
-_EVERY_LAYER = ("Ministral3", "Mistral", "Mixtral", "Phi3", "Phimoe", "Qwen3Moe", "Starcoder2")
-_SLIDING_LAYERS = (
-    *("Cohere2", "Exaone4", "Gemma3Text", "Ministral", "Olmo3", "Qwen2", "Qwen2Moe", "Qwen3"),
-    "SmolLM3",
-)
-FAMILIES = (*_NO_LAYER, *_EVERY_LAYER, *_SLIDING_LAYERS)
 
 # What models hand to their attention function without it changing the result.
 HARMLESS = {
@@ -59,30 +47,26 @@ def documents_of(positions: Tensor, batch: int) -> Tensor:
     return jumps.expand(batch, -1).cumsum(-1, dtype=torch.int32)
 
 
-def route_attention(module: nn.Module, skeleton: nn.Module) -> None:
-    """Send the attention of each decoder in `module`'s skeleton through `attention`."""
-    for name, decoder in module.named_modules():
-        family = type(decoder).__name__.removesuffix("Model")
-        if family not in FAMILIES or not _is_original(decoder) or not _can_route(decoder):
-            continue
-        copy: Any = skeleton.get_submodule(name)
-        layers = [layer for _, (layer,) in _blocks(copy)]
-        slides = [_slides(family, copy.config, index) for index in range(len(layers))]
-        kinds = dict(zip(layers, slides, strict=True))
-        if slides != [kinds[layer] for layer in layers]:  # a block that is used in both ways
-            continue
-        if any(slides) and (window := copy.config.sliding_window) is not None and window < 1:
-            continue
-        for layer, kind in kinds.items():
-            layer.fp8_slides = kind
-        copy.register_forward_pre_hook(_DescribeMask(), with_kwargs=True)
-        copy.config._attn_implementation = _IMPLEMENTATION
+def match_decoder(decoder: Any, selected: Selected) -> dict[nn.Module, bool] | None:
+    """For each of its attention layers, whether the config's `sliding_window` applies."""
+    family = type(decoder).__name__.removesuffix("Model")
+    if family not in FAMILIES or not _is_original(decoder) or not _can_route(decoder):
+        return None
+    config, slides = decoder.config, dict[nn.Module, bool]()
+    for index, (_, (layer,)) in enumerate(_blocks(decoder)):
+        by_type = family in LAYER_TYPES_SLIDE and config.layer_types[index] == "sliding_attention"
+        this = by_type or family in ALL_LAYERS_SLIDE
+        if slides.setdefault(layer, this) != this:  # a block that is used in both ways
+            return None
+    window = config.sliding_window if any(slides.values()) else None
+    return slides if window is None or window >= 1 else None
 
 
-def _slides(family: str, config: Any, index: int) -> bool:
-    """Whether the config's `sliding_window` applies to this layer."""
-    by_type = family in _SLIDING_LAYERS and config.layer_types[index] == "sliding_attention"
-    return by_type or family in _EVERY_LAYER
+def convert_decoder(decoder: Any, slides: dict[nn.Module, bool]) -> None:
+    for layer, this in slides.items():
+        vars(layer)["fp8_slides"] = this
+    decoder.register_forward_pre_hook(_DescribeMask(), with_kwargs=True)
+    decoder.config._attn_implementation = _IMPLEMENTATION
 
 
 def _can_route(decoder: Any) -> bool:

@@ -1,0 +1,60 @@
+"""The table of what `transform` does to each kind of module. A new kind is added here."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from fp8fn._model import fusion, shared_inputs
+from fp8fn._model.huggingface import attention
+from fp8fn._model.linear import LinearConfig, convert_linear
+from fp8fn._model.selection import Selected, Selection
+from fp8fn._recipe import quantizes
+
+
+class Converter(NamedTuple):
+    """How one kind of module is recognised and changed.
+
+    Attributes:
+        match: a module's config if it is of this kind, or else None. It sees no converted module.
+        convert: changes that module in place, given the config.
+        fuses: whether `fuse=False` turns it off.
+        note: the heading under which `print(model)` lists these modules, if it does.
+    """
+
+    match: Callable[[nn.Module, Selected], Any]
+    convert: Callable[[Any, Any], None]
+    fuses: bool = False
+    note: str | None = None
+
+
+def _match_linear(module: nn.Module, selected: Selected) -> LinearConfig | None:
+    return selected.linears.get(module)
+
+
+CONVERTERS = (
+    Converter(_match_linear, convert_linear),
+    Converter(shared_inputs.match, shared_inputs.link, fuses=True),
+    Converter(fusion.match_rms_norm, fusion.convert_rms_norm, fuses=True, note="fused"),
+    Converter(fusion.match_gated_mlp, fusion.convert_gated_mlp, fuses=True, note="fused"),
+    Converter(attention.match_decoder, attention.convert_decoder),
+)
+
+
+def convert(module: nn.Module, selection: Selection, *, fuse: bool) -> dict[str, list[str]]:
+    """Convert the submodules of `module` in place. Returns their names, by the converter's note."""
+    selected = selection.within(module)
+    fuse = fuse and any(map(quantizes, selection.recipes.values()))
+    matches = [
+        (name, owner, converter, config)
+        for name, owner in module.named_modules()
+        for converter in CONVERTERS
+        if (fuse or not converter.fuses)
+        and (config := converter.match(owner, selected)) is not None
+    ]
+    noted: dict[str, list[str]] = {}
+    for name, owner, converter, config in matches:
+        converter.convert(owner, config)
+        if converter.note:
+            noted.setdefault(converter.note, []).append(name)
+    return noted

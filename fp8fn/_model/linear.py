@@ -1,0 +1,95 @@
+"""Which modules are linear layers, and what they become."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from fp8fn._layers.linear import apply_linear
+from fp8fn._layers.mlp import apply_mlp
+from fp8fn._layers.weights import Weight
+from fp8fn._model.context import Converted, mix_in
+from fp8fn._model.huggingface.modules import is_conv1d, is_linear_forward
+from fp8fn._recipe import Recipe
+from fp8fn.kernels.cast.specs import Casts
+
+HIGH_PRECISION = Recipe.named("none")
+
+
+def is_linear(layer: nn.Module) -> bool:
+    """Whether a user would take `layer` for a linear layer."""
+    return isinstance(layer, nn.Linear) or is_conv1d(layer)
+
+
+def is_plain_linear(layer: nn.Module) -> bool:
+    """Whether its `forward` is known to do nothing else."""
+    forward = type(layer).forward
+    known = forward is nn.Linear.forward or is_linear_forward(forward)
+    return is_linear(layer) and known and "forward" not in vars(layer)
+
+
+def obstacle(layer: nn.Module, parent: nn.Module) -> str | None:
+    """Why a linear layer cannot be converted, or None if it can."""
+    if type(parent).forward is nn.MultiheadAttention.forward:
+        return "MultiheadAttention never calls it"
+    return None if is_plain_linear(layer) else "it has a forward of its own"
+
+
+class LinearConfig(NamedTuple):
+    """A `transposed` layer holds its weight as [K, N]. The `label` tells it from other models'."""
+
+    name: str
+    recipe: Recipe
+    transposed: bool
+    label: str
+
+    @staticmethod
+    def of(name: str, layer: nn.Module, recipe: Recipe) -> "LinearConfig":
+        return LinearConfig(name, recipe, is_conv1d(layer), f"{name} under {recipe!r}")
+
+
+class Fp8Linear(Converted):
+    """A linear layer under a recipe. It needs no `apply` around it, only its state if it has any.
+
+    The first of several layers that share an input has the others as `fp8_followers`.
+    """
+
+    weight: Tensor
+    bias: Tensor | None
+    fp8_config: LinearConfig
+    fp8_followers: tuple["Fp8Linear", ...] = ()
+
+    def forward(self, input: Tensor) -> Tensor:
+        context, weight, bias = self.fp8_context, self.fp8_weight(), self.fp8_bias()
+        x, casts = self.fp8_input(input, [weight])
+        followers = [other.fp8_weight() for other in self.fp8_followers]
+        y = apply_linear(x, weight, bias, context.memo, followers, casts)
+        if context.watcher is None:
+            return y
+        return context.watcher(self.fp8_config.name, input, weight.whole(), bias, y)
+
+    def gated_mlp(self, x: Tensor, up: "Fp8Linear", down: "Fp8Linear") -> Tensor:
+        """`gated_mlp` with this layer as the gate."""
+        readers = self.fp8_weight(), up.fp8_weight()
+        x, casts = self.fp8_input(x, readers)
+        return apply_mlp(x, *readers, down.fp8_weight(), self.fp8_context.memo, casts)
+
+    def fp8_weight(self) -> Weight:
+        config, (bins, stored, casts, _) = self.fp8_config, self.fp8_inputs
+        if stored is not None:
+            return Weight.stored(stored, config.recipe, bins)
+        values = self.weight.mT if config.transposed else self.weight
+        if casts is not None:
+            return Weight.precast(values, casts, config.recipe, bins)
+        return Weight.fresh(values, config.recipe, bins)
+
+    def fp8_bias(self) -> Tensor | None:
+        return self.bias
+
+    def fp8_input(self, x: Tensor, readers: Sequence[Weight]) -> tuple[Tensor, Casts | None]:
+        """What `readers` multiply, and its casts if they exist already."""
+        return x, None
+
+
+def convert_linear(layer: nn.Module, config: LinearConfig) -> None:
+    mix_in(layer, Fp8Linear, fp8_config=config)
