@@ -26,9 +26,10 @@ _RAGGED, _ALIGNED, _WHOLE = (133, 170, 75), (144, 272, 160), (128, 256, 384)
 
 
 class KernelCheck(NamedTuple):
-    """One kernel against its reference, `twin`. `error` is relative, in norm, and the worst of several runs.
+    """One kernel against its reference, which `twin` names.
 
-    It is infinite if the two disagree about which values are finite.
+    `error` is relative, in norm, and the worst of several runs. It is infinite if the two disagree
+    about which values are finite.
     """
 
     kernel: str

@@ -66,6 +66,7 @@ def backward_(
     sizes, flops = _sizes(q, k, tiles, tiles.backward_step), _matmul_flops(mask, q)
     reads, where = [q, k, v, grad, lse], (scale, *_where(mask))
     # Each of the two kernels computes the logits and their gradient.
+    args: tuple[Any, ...]
     args = (*map(_strided, (q, k, v, out, grad)), lse, delta, _strided(dq), _strided(earlier_dq))
     more = [out] if earlier_dq is None else [out, earlier_dq]
     args = (*args, of_queries, *where)
