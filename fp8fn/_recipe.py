@@ -72,6 +72,9 @@ class Recipe:
         return f"Recipe({', '.join(f'{name}={getattr(self, name)}' for name in changed)})"
 
 
+torch.serialization.add_safe_globals([Recipe])
+
+
 def _as_blocks(name: str, pair: Any) -> Blocks | None:
     if pair is None:
         return None

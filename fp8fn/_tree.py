@@ -47,7 +47,7 @@ def align(
     for name in others:
         column, other_structure = torch_pytree.tree_flatten(trees[name], is_leaf)
         if other_structure != structure or not all(map(_fits, leaves, column)):
-            column = _by_path(where, {n: _paths(trees[n], is_leaf) for n in (first, name)})
+            column = _reordered(where, {n: by_path(trees[n], is_leaf) for n in (first, name)})
         columns.append(column)
     rows = [row for row in zip(*columns, strict=True) if row[0] is not None]
     return rows, _partition(leaves, structure, lambda leaf: leaf is not None)[1]
@@ -70,7 +70,7 @@ def _fits(a: Any, b: Any) -> bool:
     return type(a) is type(b)
 
 
-def _by_path(where: str, trees: dict[str, dict[str, Any]]) -> list[Any]:
+def _reordered(where: str, trees: dict[str, dict[str, Any]]) -> list[Any]:
     """The leaves of the second tree in the order of the first's."""
     (first, a), (second, b) = trees.items()
     missing, extra = [p for p in a if p not in b], [p for p in b if p not in a]
@@ -88,7 +88,8 @@ def _by_path(where: str, trees: dict[str, dict[str, Any]]) -> list[Any]:
     return [b[path] for path in a]
 
 
-def _paths(tree: Any, is_leaf: Predicate | None) -> dict[str, Any]:
+def by_path(tree: Any, is_leaf: Predicate | None = None) -> dict[str, Any]:
+    """The leaves by their paths, such as "['layers'][0]". Dynamo cannot trace `keystr`."""
     pairs, _ = torch_pytree.tree_flatten_with_path(tree, is_leaf)
     return {"".join([key.__str__() for key in path]): leaf for path, leaf in pairs}
 

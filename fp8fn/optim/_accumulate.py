@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from fp8fn._tree import align
 from fp8fn.kernels.formats import wide
 from fp8fn.kernels.sums import weighted_sum
 from fp8fn.optim._trees import Tree, floats
@@ -44,9 +43,7 @@ def accumulate(
 
     if len(microbatches) == 1 and not isinstance(each[0], Tensor) and each[0] != 0:
         result = f(microbatches[0])
-        floats(
-            "accumulate", "the result", [x for (x,) in align("accumulate", {"result": result})[0]]
-        )
+        floats("accumulate", {"result": result}, observations=True)
         return result
     sums = None  # with memory of their own from the start, since `f` may reuse that of its results
     for index, (microbatch, weight) in enumerate(zip(microbatches, each, strict=True)):
@@ -57,8 +54,7 @@ def accumulate(
 def _add(sums: Any, result: Any, weight: float | Tensor, divisor: float | Tensor | None) -> Any:
     """sums + weight * result: in fp32 or wider, or over `divisor` in the dtypes of `result`."""
     trees = {"result": result} if sums is None else {"result": result, "earlier results": sums}
-    rows, rebuild = align("accumulate", trees)
-    floats("accumulate", "the result", [row[0] for row in rows])
+    rows, rebuild = floats("accumulate", trees, observations=True)
     added = []
     for leaf, *earlier in rows:
         over, dtype = (1, wide(leaf.dtype)) if divisor is None else (divisor, leaf.dtype)

@@ -13,7 +13,7 @@ from fp8fn.optim._trees import Tree, floats
 
 def global_norm(grads: Any) -> Tensor:
     """The Euclidean norm of all the leaves together, in fp32 or wider."""
-    leaves, _ = floats("global_norm", "grads", grads)
+    leaves = [grad for (grad,) in floats("global_norm", {"grads": grads})[0]]
     return sum_of_squares(leaves).sqrt() if leaves else torch.zeros(())
 
 
@@ -35,10 +35,11 @@ def clip_by_global_norm(
     """`grads` scaled down to a norm of at most `max_norm`, and their norm before that.
 
     The norm is not finite if any gradient is not, so it also tells when to skip a step. For
-    the pieces of sharded gradients, pass `norm` from `fp8fn.parallel.global_norm`.
+    sharded gradients, pass `norm` from `fp8fn.parallel.global_norm`.
     """
     _check_max_norm("clip_by_global_norm", max_norm)
-    leaves, rebuild = floats("clip_by_global_norm", "grads", grads)
+    rows, rebuild = floats("clip_by_global_norm", {"grads": grads})
+    leaves = [grad for (grad,) in rows]
     norm = global_norm(leaves) if norm is None else norm
     factor = clip_factor(norm, max_norm)
     how = eager.choose(factor.device, (factor,))

@@ -1,13 +1,13 @@
-"""Choosing between two trees, and checking the leaves of one."""
+"""Choosing between two trees, and checking their leaves."""
 
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from fp8fn._quantized import Quantized
 from fp8fn._state import ScaleState
-from fp8fn._tree import align
+from fp8fn._tree import Rebuild, align
 
 Tree = TypeVar("Tree")
 
@@ -23,17 +23,28 @@ def where(condition: Tensor, new: Tree, old: Tree) -> Tree:
     return rebuild([torch.where(condition, a, b) for a, b in rows])
 
 
-def floats(where: str, name: str, tree: Any) -> tuple[list[Tensor], Callable[[list[Any]], Any]]:
-    """The leaves, which must be floating-point tensors, and a function that rebuilds the tree."""
-    rows, rebuild = align(where, {name: tree}, lambda node: isinstance(node, ScaleState))
-    leaves = [leaf for (leaf,) in rows]
-    for leaf in leaves:
-        if isinstance(leaf, ScaleState):
+def floats(
+    where: str, trees: dict[str, Any], *, observations: bool = False
+) -> tuple[list[tuple[Tensor, ...]], Rebuild]:
+    """`align`, for trees of floating-point tensors, and perhaps of `observations` too."""
+    names = " or ".join(list(trees)[:2])
+
+    def refuse(node: Any) -> bool:
+        if isinstance(node, Quantized):
             raise TypeError(
-                f"{where}: {name} holds scale state. Keep it apart from parameters and their "
+                f"{where}: {names} holds a Quantized, whose parts cannot be updated or summed one "
+                "by one. Keep frozen weights apart from those that train, or dequantize it."
+            )
+        if isinstance(node, ScaleState) and not observations:
+            raise TypeError(
+                f"{where}: {names} holds scale state. Keep it apart from parameters and their "
                 "gradients, and advance it with update_state."
             )
+        return False
+
+    rows, rebuild = align(where, trees, refuse)
+    for leaf, *_ in rows:
         if not isinstance(leaf, Tensor) or not leaf.is_floating_point():
             found = leaf.dtype if isinstance(leaf, Tensor) else type(leaf).__name__
-            raise TypeError(f"{where}: {name} must hold floating-point tensors, but has {found}.")
-    return leaves, rebuild
+            raise TypeError(f"{where}: {names} must hold floating-point tensors, but has {found}.")
+    return rows, rebuild

@@ -1,4 +1,5 @@
 import math
+import pickle
 
 import optree
 import pytest
@@ -126,3 +127,31 @@ def test_donated_update_reuses_memory_and_a_skipped_one_changes_nothing(compiled
         )
         assert_same((params, opt_state), expected, 1e-6)
         assert params["w"].data_ptr() == memory
+
+
+def test_quantized_leaf_is_refused_by_name():
+    optimizer, plain = optim.adamw(), {"w": torch.ones(2, 2)}
+    stored, opt_state = {"w": fp8fn.quantize(plain["w"])}, optimizer.init(plain)
+    for call in (
+        lambda: optimizer.init(stored),
+        lambda: optimizer.update(stored, plain, opt_state),
+        lambda: optimizer.update(plain, stored, opt_state),
+        lambda: optim.global_norm(stored),
+        lambda: optim.clip_by_global_norm(stored, 1.0),
+        lambda: optim.accumulate(lambda _: stored, range(1)),
+        lambda: optim.accumulate(lambda _: stored, range(2)),
+    ):
+        with pytest.raises(TypeError, match="holds a Quantized"):
+            call()
+
+
+def test_where_chooses_a_quantized_leaf_whole():
+    new, old = (fp8fn.quantize(torch.randn(2, 3), block=(1, -1)) for _ in range(2))
+    assert_same(optim.where(torch.tensor(False), new, old), old)
+
+
+def test_pickled_optimizer_takes_the_same_step():
+    optimizer, params, grads = optim.adamw(torch.cos, weight_decay=0.5), tree(), tree()
+    copy = pickle.loads(pickle.dumps(optimizer))
+    expected = optimizer.update(params, grads, optimizer.init(params))
+    assert_same(copy.update(params, grads, copy.init(params)), expected)

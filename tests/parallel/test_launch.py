@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from fp8fn import quantize
 from fp8fn.parallel import RankError, launch, make_mesh, psum
 from tests.ranks import every_rank
+from tests.support import assert_same
 
 
 def is_running(pid):
@@ -82,3 +84,10 @@ def test_ranks_listen_on_loopback_only(mesh):
     listening = {r[1].split(":")[0] for r in rows if r[3] == "0A" and f"socket:[{r[9]}]" in mine}
     assert listening
     assert listening <= {"0100007F", "00000000000000000000000001000000"}
+
+
+@pytest.mark.slow
+@pytest.mark.ranks
+def test_fp8_goes_to_the_ranks_and_comes_back():
+    q = quantize(torch.randn(3, 4), block=(1, -1))
+    assert_same(launch(lambda q: (q.mT, q.data[1:]), 1, q), [(q.mT, q.data[1:])])

@@ -1,7 +1,6 @@
 """Running a function on local ranks, each a process of its own."""
 
 import contextlib
-import importlib
 import os
 import pickle
 import signal
@@ -11,12 +10,10 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import Any, TypeVar
 
-import cloudpickle
-
 from fp8fn.parallel._comm.mesh import loopback_settings
+from fp8fn.parallel._launch.pickling import dumps
 
 R = TypeVar("R")
 
@@ -32,14 +29,6 @@ class RankError(RuntimeError):
         self.rank = rank
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, obj: Any) -> Any:
-        # cloudpickle fails on modules of a class of their own, such as torch.ops.
-        if isinstance(obj, ModuleType) and type(obj) is not ModuleType:
-            return importlib.import_module, (obj.__name__,)
-        return super().reducer_override(obj)
-
-
 def launch(f: Callable[..., R], world_size: int, *args: Any) -> list[R]:
     """Each rank's result of `f(*args)`, run in `world_size` new processes on this machine.
 
@@ -51,9 +40,7 @@ def launch(f: Callable[..., R], world_size: int, *args: Any) -> list[R]:
         raise ValueError(f"launch: world_size must be a positive integer, not {world_size!r}.")
     with tempfile.TemporaryDirectory(prefix="fp8fn-") as name, contextlib.ExitStack() as stack:
         folder = Path(name)
-        with (folder / "job").open("wb") as job:
-            pickle.dump(sys.path, job)
-            _Pickler(job).dump((f, args))
+        (folder / "job").write_bytes(pickle.dumps(sys.path) + dumps((f, args)))
         ranks = []
         for rank in range(world_size):
             ranks.append(_start(folder, rank, world_size))

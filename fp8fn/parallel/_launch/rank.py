@@ -36,16 +36,16 @@ def _run(folder: Path, rank: int) -> bytes:
     with (folder / "job").open("rb") as job:
         sys.path[:] = pickle.load(job)
 
-        import cloudpickle
         import torch.distributed as dist
 
         from fp8fn.parallel._comm.mesh import join
+        from fp8fn.parallel._launch.pickling import dumps
 
         world_size = int(os.environ["WORLD_SIZE"])
         store = dist.FileStore(str(folder / "store"), world_size)
         join(store=store, rank=rank, world_size=world_size)
         f, args = pickle.load(job)
-    return cloudpickle.dumps(f(*args))
+    return dumps(f(*args))
 
 
 def _die_with_parent(pipe: int) -> None:
