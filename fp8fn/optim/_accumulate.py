@@ -55,9 +55,9 @@ def _add(sums: Any, result: Any, weight: float | Tensor, divisor: float | Tensor
     """sums + weight * result: in fp32 or wider, or over `divisor` in the dtypes of `result`."""
     trees = {"result": result} if sums is None else {"result": result, "earlier results": sums}
     rows, rebuild = floats("accumulate", trees, observations=True)
-    added = []
+    added, donate = [], sums is not None
     for leaf, *earlier in rows:
         over, dtype = (1, wide(leaf.dtype)) if divisor is None else (divisor, leaf.dtype)
         weights = [*[1] * len(earlier), weight]
-        added.append(weighted_sum([*earlier, leaf], weights, over, dtype, donate=bool(earlier)))
+        added.append(weighted_sum([*earlier, leaf], weights, over, dtype, donate=donate))
     return rebuild(added)
