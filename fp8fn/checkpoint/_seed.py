@@ -122,7 +122,7 @@ class _NoMetaOperands(TorchDispatchMode):
 
 
 def _initialisers(root: nn.Module, prefix: str) -> Iterator[Callable[[], Any]]:
-    """Those of a submodule and then of each module around it, which may overrule them."""
+    """A submodule's initialisers, then those of each module around it, which may overrule them."""
     chain = [root]
     for child in prefix.split(".") if prefix else ():
         chain.insert(0, chain[0].get_submodule(child))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import optree
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from fp8fn.cli import UserError
@@ -72,7 +73,8 @@ class Batches:
             )
         tokens = torch.tensor([token for tokens in documents for token in tokens])
         stream = torch.stack([tokens, torch.repeat_interleave(lengths)])
-        sequences = stream.unfold(1, seq_len + 1, seq_len).transpose(0, 1)
+        windows = stream.unfold(1, seq_len + 1, seq_len)  # each has one more token, for the labels
+        sequences = rearrange(windows, "field sequence position -> sequence field position")
         count = len(sequences)
         held_out = max(1, min(int(count * _HELD_OUT_SHARE), _MOST_HELD_OUT, count - batch_size))
         self.packed, self.checksum = len(documents) > 1, zlib.crc32(stream.numpy().tobytes())

@@ -5,7 +5,6 @@ import warnings
 from typing import Annotated, Any, Literal
 
 import torch
-import transformers
 from rich import filesize
 from typer import Option
 
@@ -31,16 +30,7 @@ _SEQ_LEN = 8192
 def weightless(name: str, dtype: torch.dtype) -> Any:
     """The model on the meta device, for a built-in name, a hub id, a folder or a config.json."""
     if name.lower() in LLAMAS:
-        width, hidden, blocks, heads, shared_heads, vocabulary = LLAMAS[name.lower()]
-        config = transformers.LlamaConfig(
-            hidden_size=width,
-            intermediate_size=hidden,
-            num_hidden_layers=blocks,
-            num_attention_heads=heads,
-            num_key_value_heads=shared_heads,
-            vocab_size=vocabulary,
-            max_position_embeddings=2**20,
-        )
+        config = models.llama_config(LLAMAS[name.lower()])
     else:
         try:
             config = models.read_config(name)

@@ -67,12 +67,12 @@ def depends_on(
     tokens, labels = torch.tensor([[1, 2, 3, 4]]), torch.full((1, 4), IGNORED)
     labels[0, position] = 1
     positions = torch.tensor([[0, 1, 0, 1]]) if packed else None
-    whole = make_loss(model, chunked=False)
+    unchunked = make_loss(model, chunked=False)
 
     def loss(tokens: Tensor) -> float:
         batch = my_share(model, Batch(tokens, labels, positions))
         # Under vjp, so that a model that torch.func refuses is found out here.
-        return float(torch.func.vjp(lambda p: whole(p, {}, batch), params)[0])
+        return float(torch.func.vjp(lambda p: unchunked(p, {}, batch), params)[0])
 
     first, second = loss(tokens), loss(tokens.index_fill(1, torch.tensor(token), 5))
     return abs(first - second) > 1e-4 * abs(first)

@@ -1,18 +1,19 @@
 """The training loop, with its progress bar, metrics and saves."""
 
 import math
+import os
 import time
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import torch
 from rich.progress import MofNCompleteColumn, Progress
 
-from fp8fn.cli import UserError, resume, runs
+from fp8fn.cli import UserError, metrics, resume, runs
 from fp8fn.cli.console import console, say
 from fp8fn.cli.job import Job
-from fp8fn.cli.metrics import Metrics
-from fp8fn.cli.step import Step, Training
+from fp8fn.cli.step import Training, TrainStep
 from fp8fn.cli.stopping import Stop
 from fp8fn.parallel import Parallelized
 
@@ -20,20 +21,23 @@ from fp8fn.parallel import Parallelized
 def train(
     job: Job,
     model: Parallelized,
-    step: Step,
+    step: TrainStep,
     now: Training,
     done: int,
     folder: Path,
-    metrics: Metrics | None,
+    log: BinaryIO | None,
     stop: Stop,
 ) -> tuple[Training, int]:
-    """Take the steps after `done`. Returns the result, and the signal that stopped it or 0."""
+    """Take the steps after `done`. Returns the result, and the signal that stopped it or 0.
+
+    `log` is the file of metrics, which only the first rank has.
+    """
 
     def save(now: Training, number: int) -> None:
-        if metrics is not None:
-            metrics.sync()
+        if log is not None:
+            os.fsync(log.fileno())  # the metrics must be as durable as the checkpoint
         resume.save(folder, job, model, now, number)
-        if metrics is not None and options.keep:
+        if log is not None and options.keep:
             runs.prune(folder, number, options.keep)
 
     options, losses, saved, number, signal = job.options, [], done, done, 0
@@ -50,10 +54,9 @@ def train(
             loss, norm = torch.stack(results).tolist()  # the step's one wait for the GPU
             speed = options.batch_size * options.seq_len / (time.perf_counter() - began)
             skipped = not (math.isfinite(loss) and math.isfinite(norm))
-            if metrics is not None:
-                metrics.write(
-                    step=number, loss=loss, grad_norm=norm, tokens_per_second=speed, skipped=skipped
-                )
+            if log is not None:
+                figures = {"loss": loss, "grad_norm": norm, "tokens_per_second": speed}
+                metrics.write(log, step=number, **figures, skipped=skipped)
             if skipped:
                 say(f"Step {number} skipped: loss {loss:.4g}, gradient norm {norm:.4g}")
             else:

@@ -98,7 +98,7 @@ class LanguageModel:
             )
 
     def persistent(self, buffers: Tensors) -> Tensors:
-        """Those of the buffers that belong in a checkpoint."""
+        """The buffers that belong in a checkpoint."""
         stored = self.module.state_dict()
         return {name: buffer for name, buffer in buffers.items() if name in stored}
 
@@ -131,19 +131,16 @@ def load(name: str | None) -> LanguageModel:
     return small_llama() if name is None else pretrained(name)
 
 
+def llama_config(sizes: tuple[int, ...], **options: Any) -> Any:
+    """From the width, the hidden width, blocks, heads, key-value heads and the vocabulary."""
+    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    options |= dict(zip((*names, "num_key_value_heads", "vocab_size"), sizes, strict=True))
+    return transformers.LlamaConfig(max_position_embeddings=2**20, **options)
+
+
 def small_llama() -> LanguageModel:
     """A Llama over bytes, sized to train in about a minute on two cores."""
-    config = transformers.LlamaConfig(
-        vocab_size=256,
-        hidden_size=128,
-        intermediate_size=384,
-        num_hidden_layers=3,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        max_position_embeddings=2**20,
-        bos_token_id=None,
-        eos_token_id=None,
-    )
+    config = llama_config((128, 384, 3, 4, 2, 256), bos_token_id=None, eos_token_id=None)
     vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
     by_bytes = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
     by_bytes.decoder = tokenizers.decoders.ByteFallback()

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -96,38 +96,26 @@ def _check_same_run(folder: Path, job: Job, data_settings: dict[str, int]) -> No
             )
 
 
-class Snapshot(NamedTuple):
+class Snapshot:
     """A checkpoint, unsharded. `settings` are the run's recipe, seed and sizes of a batch."""
 
-    source: models.LanguageModel
-    step: int
-    settings: dict[str, Any]
-    checksum: int
-    params: models.Tensors
-    buffers: models.Tensors
-    state: Any
-
-
-def snapshot(folder: Path, device: str) -> Snapshot:
-    """The newest complete checkpoint. Nothing in the folder changes, so the run may go on."""
-
-    def load(path: Path) -> Snapshot:
+    def __init__(self, folder: Path, path: Path, device: str) -> None:
         metadata, source = _read_metadata(path), runs.read_model(folder)
-        like, recipe, data = source.weights, metadata["recipe"], metadata["data"]
+        self.step, recipe, data = metadata["step"], metadata["recipe"], metadata["data"]
+        self.settings = {"recipe": recipe} | {name: data[f] for name, f in _DATA_FLAGS.items()}
+        self.checksum = data[_CHECKSUM]
+        self.source = dataclasses.replace(source, name=f"{folder} after step {self.step}")
+        like = source.weights
         if fp8fn.Recipe.named(recipe).delayed:
             model = fp8fn.transform(source.module, recipe, skip=source.head)
             like["state"] = model.init_state(device=device)
         tree = checkpoint.load(path, like, partial=True)
-        return Snapshot(
-            source=dataclasses.replace(source, name=f"{folder} after step {metadata['step']}"),
-            step=metadata["step"],
-            settings={"recipe": recipe} | {name: data[flag] for name, flag in _DATA_FLAGS.items()},
-            checksum=data[_CHECKSUM],
-            params=tree["params"],
-            buffers=checkpoint.rebuild_buffers(source.module, tree["buffers"]),
-            state=tree.get("state"),
-        )
+        self.params, self.state = tree["params"], tree.get("state")
+        self.buffers = checkpoint.rebuild_buffers(source.module, tree["buffers"])
 
-    if found := runs.load_newest(folder, load):
+
+def snapshot(folder: Path, device: str) -> Snapshot:
+    """The newest complete checkpoint. Nothing in the folder changes, so the run may go on."""
+    if found := runs.load_newest(folder, lambda path: Snapshot(folder, path, device)):
         return found
     raise UserError(f"no save has finished in {folder}. Train with --save-every.")

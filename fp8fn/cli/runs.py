@@ -7,14 +7,15 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
+import filelock
 import torch.distributed as dist
 
 from fp8fn import checkpoint
 from fp8fn.cli import UserError, as_user_error, models
 from fp8fn.cli.console import say
-from fp8fn.cli.metrics import FILE_NAME, Metrics
+from fp8fn.cli.metrics import FILE_NAME
 
 T = TypeVar("T")
 
@@ -44,8 +45,11 @@ def is_run(folder: Path) -> bool:
 
 
 @contextlib.contextmanager
-def claim(out: Path | None, *, resume: bool) -> Iterator[tuple[Path, Metrics | None]]:
-    """The run's folder, `out` or else a new one under runs/, and on the first rank its metrics."""
+def claim(out: Path | None, *, resume: bool) -> Iterator[tuple[Path, BinaryIO | None]]:
+    """The run's folder, `out` or else a new one under runs/, and on the first rank its metrics.
+
+    That file is locked while it is open, so two commands cannot write to one run.
+    """
     folder, metrics = out or Path("runs"), None
     with as_user_error(f"cannot write to {folder}: ", (OSError,)), contextlib.ExitStack() as stack:
         if dist.get_rank() == 0:
@@ -53,7 +57,10 @@ def claim(out: Path | None, *, resume: bool) -> Iterator[tuple[Path, Metrics | N
             if out is None:
                 prefix = time.strftime("%Y%m%d-%H%M%S-")
                 folder /= Path(tempfile.mkdtemp(prefix=prefix, dir=folder)).name
-            metrics = Metrics(stack.enter_context((folder / FILE_NAME).open("a+b", 0)), folder)
+            metrics = stack.enter_context((folder / FILE_NAME).open("a+b", buffering=0))
+            with contextlib.suppress(OSError):  # some network file systems have no locks
+                if not filelock.lock_descriptor(metrics.fileno(), blocking=False):
+                    raise UserError(f"another command is training in {folder}.")
             check_free(folder, resume=resume)  # again, now that no other command can change it
             if not (folder / _MARKER).exists():
                 (folder / _MARKER).write_text('{"version": 1}\n')

@@ -23,7 +23,7 @@ class Training(NamedTuple):
     opt_state: Any
 
 
-Step = Callable[[Training, Batch], tuple[Training, Tensor, Tensor]]
+TrainStep = Callable[[Training, Batch], tuple[Training, Tensor, Tensor]]
 
 
 def make_optimizer(lr: float) -> optim.Optimizer:
@@ -66,7 +66,7 @@ def make_loss(model: Parallelized, *, chunked: bool = True) -> Callable[..., Ten
 
 def make_step(
     model: Parallelized, optimizer: optim.Optimizer, *, accumulate: int, chunked: bool = True
-) -> Step:
+) -> TrainStep:
     """A function from a `Training` and a batch to the next one, the loss and the gradient norm.
 
     It donates the `Training` that it gets. A step that is not finite changes nothing.

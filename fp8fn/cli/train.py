@@ -13,7 +13,7 @@ import typer
 
 import fp8fn
 from fp8fn import optim, parallel
-from fp8fn.cli import UserError, as_user_error, evaluate, loop, resume, runs
+from fp8fn.cli import UserError, as_user_error, evaluate, loop, metrics, resume, runs
 from fp8fn.cli.console import say
 from fp8fn.cli.job import Job, Options
 from fp8fn.cli.step import Training, make_optimizer, make_step
@@ -62,19 +62,19 @@ def _run_rank(job: Job, stop: Stop) -> int:
     _introduce(job, model)
     # A fresh run touches no folder until its model has loaded.
     fresh = None if options.resume else _start(job, model, optimizer)
-    with runs.claim(options.out, resume=options.resume) as (folder, metrics):
+    with runs.claim(options.out, resume=options.resume) as (folder, log):
         say(f"Run: {folder}")
         restored = None if fresh else resume.restore(folder, job, model, optimizer)
         now, done = restored or (fresh or _start(job, model, optimizer), 0)
-        if metrics is not None:
-            metrics.rewind(done)
+        if log is not None:
+            metrics.rewind(log, done)
             runs.set_aside(folder, done)
             if not done:
                 runs.write_model(folder, source)
         chunked = evaluate.can_chunk_loss(_for_evaluation(job, model, "none"), now.params)
         step = make_step(model, optimizer, accumulate=options.accumulate, chunked=chunked)
         with stop.catching():
-            now, signal = loop.train(job, model, step, now, done, folder, metrics, stop)
+            now, signal = loop.train(job, model, step, now, done, folder, log, stop)
     if signal:
         say(f"Stopped. To go on, repeat the command with --out {folder} --resume")
     else:

@@ -33,7 +33,7 @@ def fuse(operations: list[Operation], results: set[Buffer]) -> list[Operation]:
     sources: dict[Buffer, list[Access]] = {}  # what each result that is not stored comes from
     for op in operations:
         if op.kind not in FUSIBLE:
-            schedule.append(op, op.kind)
+            schedule.append(op)
             continue
         reads = list(dict.fromkeys(a for read in op.reads for a in _inlined(read, sources)))
         writes = []
@@ -93,9 +93,9 @@ class _Schedule:
     def generated(self) -> list[Operation]:
         return [self.kernels[index] for index in self._generated]
 
-    def append(self, op: Operation, kind: Kind) -> None:
+    def append(self, op: Operation) -> None:
         self.kernels.append(op)
-        self._written(op.writes, len(self.kernels) - 1, kind)
+        self._written(op, len(self.kernels) - 1)
 
     def merge(self, op: Operation) -> None:
         """Add `op` to the neighbour with which it shares most bytes, or else as a new kernel."""
@@ -110,14 +110,14 @@ class _Schedule:
                 best, most = (index, shared) if shared >= most else (best, most)
         if best is None:
             self._generated.append(len(self.kernels))
-            self.append(op, op.kind)
+            self.append(op)
             return
         kernel = self.kernels[best]
         made = {write.buffer for write in kernel.writes}
         kernel.reads += [read for read in op.reads if read.buffer not in made]
         kernel.writes += op.writes
-        self._written(op.writes, best, op.kind)
+        self._written(op, best)
 
-    def _written(self, writes: list[Access], index: int, kind: Kind) -> None:
-        at_once = kind in (Kind.POINTWISE, Kind.ROW_REDUCTION)
-        self._ready.update({write.buffer: index + (not at_once) for write in writes})
+    def _written(self, op: Operation, index: int) -> None:
+        at_once = op.kind in (Kind.POINTWISE, Kind.ROW_REDUCTION)
+        self._ready.update({write.buffer: index + (not at_once) for write in op.writes})

@@ -9,6 +9,7 @@ from typing import Any
 
 import optree
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from fp8fn import _internals
@@ -170,7 +171,7 @@ def _attend(
 ) -> Tensor:
     """A mask is left out: it hides scores, but saves none of the work."""
     shape = (*q.shape[:-1], v.shape[-1])
-    q, k, v = (x if x.ndim == 4 else x.reshape(1, -1, *x.shape[-2:]) for x in (q, k, v))
+    q, k, v = (x if x.ndim == 4 else rearrange(x, "... t d -> 1 (...) t d") for x in (q, k, v))
     if q.shape[-1] == v.shape[-1]:
         out = _internals.fused_attention("flash")(q, k, v, 0.0, is_causal)[0]
     else:

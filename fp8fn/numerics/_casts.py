@@ -8,30 +8,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fp8fn._layers.plan import make_plan
 from fp8fn._recipe import Recipe
 from fp8fn.kernels import blocks
 from fp8fn.kernels.cast import emulation
 from fp8fn.kernels.formats import FORMATS, Cast
 from fp8fn.kernels.scales import BINS, MIN_SCALE
+from fp8fn.kernels.targets import CPU
 
-# For each tensor, the matmuls that read it: its index as an operand, and whether it is transposed.
+# For each tensor, the matmuls that read it: which operand it is, and whether it is transposed.
 _USES = {
-    "input": {"forward": (0, False), "grad_weight": (1, True)},
-    "weight": {"forward": (1, False), "grad_input": (1, True)},
-    "grad_output": {"grad_input": (0, False), "grad_weight": (0, True)},
+    "input": {"forward": ("a", False), "grad_weight": ("b", True)},
+    "weight": {"forward": ("b", False), "grad_input": ("b", True)},
+    "grad_output": {"grad_input": ("a", False), "grad_weight": ("a", True)},
 }
-_DTYPES = {"input": "input_dtype", "weight": "weight_dtype", "grad_output": "grad_dtype"}
 
 
 def casts_of(recipe: Recipe, tensor: str) -> dict[str, Cast | None]:
     """For both matmuls that read `tensor`, its cast as the untransposed matrix, if it has one."""
     casts: dict[str, Cast | None] = {}
     for matmul, (operand, transposed) in _USES[tensor].items():
-        casts[matmul] = None
-        if (pair := getattr(recipe, matmul)) is not None:
-            block = pair[operand] or blocks.TENSOR
-            cast = Cast(getattr(recipe, _DTYPES[tensor]), block, recipe.power_of_two)
-            casts[matmul] = cast.transposed if transposed else cast
+        spec = getattr(getattr(make_plan(recipe, CPU), matmul), operand)
+        casts[matmul] = spec and (spec.cast.transposed if transposed else spec.cast)
     return casts
 
 

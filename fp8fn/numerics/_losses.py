@@ -85,8 +85,8 @@ def _files(runs: Runs) -> list[Path]:
 
 def _labels(files: list[Path]) -> list[str]:
     """The shortest ends of the paths that tell them apart."""
-    whole = [file.absolute() for file in files]
-    parts = [(file.parent if file.name == _FILE_NAME else file).parts for file in whole]
+    absolute = [file.absolute() for file in files]
+    parts = [(file.parent if file.name == _FILE_NAME else file).parts for file in absolute]
     length = 1
     while len({part[-length:] for part in parts}) < len(set(parts)):
         length += 1

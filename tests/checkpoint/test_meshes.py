@@ -41,7 +41,7 @@ def specs_on(mesh):
     }
 
 
-def save_pieces(sizes, path):
+def save_shards(sizes, path):
     mesh = mesh_of(**sizes)
     tree = shard(whole(), specs_on(mesh), mesh)
     save(path, dict(reversed(tree.items())) if mesh.get_rank() else tree, specs_on(mesh), mesh)
@@ -62,7 +62,7 @@ def run(f, sizes, *args):
 @pytest.mark.ranks
 @pytest.mark.parametrize("saved_on", [None, {"dp": 2}, {"dp": 2, "tp": 2}], ids=str)
 def test_loads_on_any_mesh_and_stores_each_element_once(tmp_path, saved_on):
-    run(save_pieces, saved_on, tmp_path) if saved_on else save(tmp_path, whole())
+    run(save_shards, saved_on, tmp_path) if saved_on else save(tmp_path, whole())
     assert_identical(load(tmp_path, on_meta(whole())), whole())
     for sizes in ({"dp": 2}, {"dp": 3}, {"dp": 2, "tp": 2}):
         run(load_pieces, sizes, tmp_path)
@@ -76,10 +76,10 @@ def test_loads_on_any_mesh_and_stores_each_element_once(tmp_path, saved_on):
 @pytest.mark.slow
 @pytest.mark.ranks
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_torch_distributed_checkpoint_reads_the_pieces(tmp_path):
+def test_torch_distributed_checkpoint_reads_the_shards(tmp_path):
     import torch.distributed.checkpoint as dcp
 
-    run(save_pieces, {"dp": 2, "tp": 2}, tmp_path)
+    run(save_shards, {"dp": 2, "tp": 2}, tmp_path)
     expected = {name: whole()[name] for name in (*SHAPES, "replica")} | {
         "q/data": whole()["q"].data
     }
@@ -110,9 +110,9 @@ def test_ranks_that_disagree_all_raise(mesh, tmp_path):
 
 
 @every_rank({"dp": 2})
-def test_like_must_be_all_pieces_or_all_whole(mesh, tmp_path):
+def test_like_must_be_all_shards_or_all_full(mesh, tmp_path):
     save(tmp_path, [torch.ones(2), torch.ones(2)], P("dp"), mesh)
-    with pytest.raises(ValueError, match=r"'1' has shape \[4\].*piece is \[2\]"):
+    with pytest.raises(ValueError, match=r"'1' has shape \[4\].*shard is \[2\]"):
         load(tmp_path, [torch.ones(2), torch.ones(4)], P("dp"), mesh)
 
 

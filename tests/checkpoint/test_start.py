@@ -100,7 +100,7 @@ def test_weights_that_transformers_would_fuse_are_refused(tmp_path):
 
 
 @every_rank({"dp": 3}, {"dp": 2, "tp": 2})
-def test_every_mesh_gets_pieces_of_the_same_values(mesh, tmp_path):
+def test_every_mesh_gets_shards_of_the_same_values(mesh, tmp_path):
     trained, axes = plain(), mesh.mesh_dim_names
     trained(torch.randn(4, 5))
     file = tmp_path / f"{mesh.get_rank()}.safetensors"
@@ -168,7 +168,7 @@ def test_initialiser_that_reads_another_tensor_is_refused():
 @pytest.mark.slow
 @pytest.mark.ranks
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the resident set from /proc")
-def test_peak_memory_is_the_share_and_one_whole_tensor(tmp_path):
+def test_peak_memory_is_the_shards_and_one_full_tensor(tmp_path):
     side, count, file = 3000, 5, tmp_path / "model.safetensors"
     whole = 4 * side**2  # large enough that malloc returns it to the system
 

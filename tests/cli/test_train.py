@@ -53,9 +53,11 @@ def test_default_model_learns_and_reports(tmp_path):
 @pytest.mark.ranks
 def test_default_model_trains_on_its_own_ranks_at_an_odd_length(tmp_path):
     flags = ["--steps", "3", "--seq-len", "17", "--recipe", "none", "--out"]
-    train_on(1, *flags, "mesh", "--dp", "2", "--tp", "2")
     train_on(1, *flags, "single")
-    assert curve(tmp_path / "mesh") == pytest.approx(curve(tmp_path / "single"), rel=TOLERANCE)
+    train_on(1, *flags, "own", "--tp", "2")  # starting a rank takes seconds
+    train_on(4, *flags, "joined", "--dp", "2", "--tp", "2")
+    for name in ("own", "joined"):
+        assert curve(tmp_path / name) == pytest.approx(curve(tmp_path / "single"), rel=TOLERANCE)
 
 
 @pytest.mark.slow
