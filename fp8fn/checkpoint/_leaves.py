@@ -10,7 +10,7 @@ from fp8fn._internals import key_name, torch_pytree
 from fp8fn._quantized import Quantized, check_quantized
 from fp8fn._state import ScaleState
 from fp8fn.checkpoint._manifest import Json
-from fp8fn.parallel._comm.mesh import AxisConstants
+from fp8fn.parallel._comm.mesh import Axis
 from fp8fn.parallel._sharding.shard import check_blocks
 from fp8fn.parallel._sharding.specs import Leaf, match
 
@@ -28,9 +28,7 @@ class NamedLeaves:
         entries: the names of the root's children, even of those that have no leaves.
     """
 
-    def __init__(
-        self, where: str, argument: str, tree: Any, specs: Any, axes: list[AxisConstants]
-    ) -> None:
+    def __init__(self, where: str, argument: str, tree: Any, specs: Any, axes: list[Axis]) -> None:
         pairs, self._structure = torch_pytree.tree_flatten_with_path(
             tree, lambda x: bool(_parts(x))
         )

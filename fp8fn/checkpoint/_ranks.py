@@ -10,14 +10,14 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fp8fn.kernels.blocks import pad_to
 from fp8fn.parallel._comm import wire
-from fp8fn.parallel._comm.mesh import Axis, AxisConstants, axes_of
+from fp8fn.parallel._comm.mesh import Axis, axes_of
 
 R = TypeVar("R")
 
 _SHARED_ERRORS = (FileNotFoundError, FileExistsError, OSError, TypeError, ValueError)
 
 
-def position(axes: Iterable[AxisConstants]) -> tuple[int, int]:
+def position(axes: Iterable[Axis]) -> tuple[int, int]:
     """This rank's index among the ranks along `axes`, and their number."""
     index, count = 0, 1
     for _, size, rank, _ in axes:
@@ -38,7 +38,7 @@ class Ranks:
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, in the order of the mesh."""
         values = [value]
-        for axis in [Axis(*axis) for axis in reversed(self.axes) if axis[1] > 1]:
+        for axis in [axis for axis in reversed(self.axes) if axis.size > 1]:
             text = bytearray(json.dumps(values).encode())
             mine = torch.frombuffer(text, dtype=torch.uint8).to(self.device)
             lengths = wire.stack(torch.tensor(len(text), device=self.device), axis).tolist()

@@ -16,8 +16,8 @@ from fp8fn.kernels.blocks import Block
 from fp8fn.kernels.cast.specs import OperandSpec
 from fp8fn.kernels.formats import Cast
 from fp8fn.kernels.targets import target_of
-from fp8fn.parallel._comm.linear_maps import Carry, Scatter, find_cut
-from fp8fn.parallel._comm.mesh import Axis, AxisConstants, Cut, axis_of
+from fp8fn.parallel._comm.linear_maps import find_sharding, scatter, stand_in
+from fp8fn.parallel._comm.mesh import Axis, Sharding, axis_of
 from fp8fn.parallel._comm.parcels import Parcel
 
 
@@ -34,7 +34,7 @@ def all_gather_fp8(
 ) -> Quantized:
     """`quantize(all_gather(x))`, bit for bit, sending one byte an element plus scales.
 
-    `dim` and `size` are as for `all_gather`, and the rest as for `quantize`. Pieces may cut through
+    `dim` and `size` are as for `all_gather`, and the rest as for `quantize`. Shards may cut through
     blocks. A scale that is a power of two travels as one byte.
 
     Backward: `psum_scatter`, in the dtype of `x`. The gradient of `state` is an observation.
@@ -47,41 +47,48 @@ def all_gather_fp8(
         if block is not None:
             raise ValueError(f"{where}: a state gives the one scale, so pass no block.")
         bins, power_of_two = bins_of(where, "state", state), True
-    how = (dtype, full_block(where, block, x), power_of_two)
-    data, scale, carrier = _gather(x, bins, axis_of(where, axis), dim, size, how)
+    cast = (dtype, full_block(where, block, x), power_of_two)
+    data, scale, carrier = _gather(x, bins, axis_of(where, axis), dim, size, *cast)
     scale = scale.view(()) if block is None else scale
     return Quantized(data, scale, carrier, block, power_of_two)
 
 
 @in_graph
 def _gather(
-    x: Tensor, bins: Tensor | None, axis: AxisConstants, dim: int, size: int | None, how: Any
+    x: Tensor,
+    bins: Tensor | None,
+    axis: Axis,
+    dim: int,
+    size: int | None,
+    dtype: torch.dtype,
+    block: Block,
+    power_of_two: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     check_same_device("all_gather_fp8", x=x, state=bins)
-    x, cut = find_cut("all_gather_fp8", x, Axis(*axis), dim, size)
-    cast = Cast(how[0], tuple(map(int, how[1])), how[2])
-    need = OperandSpec(cast, stored=True, vendor=False, triton=target_of(x.device).triton)
-    carrier, data, scale, _ = _GatherFp8.apply(cut, need, x, bins)
+    x, sharding = find_sharding("all_gather_fp8", x, axis, dim, size)
+    cast = Cast(dtype, tuple(map(int, block)), power_of_two)
+    spec = OperandSpec(cast, stored=True, vendor=False, triton=target_of(x.device).triton)
+    carrier, data, scale, _ = _GatherFp8.apply(sharding, spec, x, bins)
     return data, scale, carrier
 
 
 class _GatherFp8(PerExample):
     @staticmethod
-    def forward(cut: Cut, need: OperandSpec, x: Tensor, bins: Tensor | None) -> Any:
-        parcel = Parcel(x, cut, need, bins).agreed()
+    def forward(sharding: Sharding, spec: OperandSpec, x: Tensor, bins: Tensor | None) -> Any:
+        parcel = Parcel(x, sharding, spec, bins).agreed()
         observed = None
         if bins is not None and parcel.amax is not None:
-            observed = ops.observe(parcel.amax, need.cast.dtype)
-        return Carry(cut).run(x), *parcel.start_gather()(), observed
+            observed = ops.observe(parcel.amax, spec.cast.dtype)
+        return stand_in(x, sharding), *parcel.start_gather()(), observed
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        ctx.cut = inputs[0]
-        mark_constant(ctx, output[1:])
-        ctx.save_for_backward(output[3])
+        (ctx.sharding, *_), (_, data, scale, observed) = inputs, output
+        mark_constant(ctx, (data, scale, observed))
+        ctx.save_for_backward(observed)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *_: Any) -> Any:
-        _, _, need_x, observe = ctx.needs_input_grad
-        grad = Scatter(ctx.cut)(grad) if need_x and grad is not None else None
+        _, _, for_x, observe = ctx.needs_input_grad
+        grad = scatter(grad, ctx.sharding) if for_x and grad is not None else None
         return None, None, grad, ctx.saved_tensors[0].clone() if observe else None

@@ -1,7 +1,9 @@
-"""The linear operations that communicate, each with its transpose, and their one Function."""
+"""The differentiable operations that communicate. Each is linear, and its backward is another.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+Call them from a function that is marked `in_graph`.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,154 +12,101 @@ from torch import Tensor
 from fp8fn._autodiff.functions import PerExample
 from fp8fn.kernels.cast.fusible import is_traced
 from fp8fn.parallel._comm import wire
-from fp8fn.parallel._comm.mesh import Axis, Cut, resized, span
+from fp8fn.parallel._comm.mesh import Axis, Sharding, resized, span
+
+Map = Callable[[Tensor], Tensor]
 
 
-class LinearMap:
-    """`run` works on plain tensors, and calling the map is differentiable. By default, identity."""
-
-    def run(self, x: Tensor) -> Tensor:
-        return x
-
-    def transpose(self, shape: Sequence[int]) -> "LinearMap":
-        """The backward, for an input that had `shape`."""
-        return LinearMap()
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return _Apply.apply(self, x)[0]
+def linear_map(x: Tensor, run: Map, transpose: Map = lambda grad: grad) -> Tensor:
+    """`run(x)` on a plain tensor. Backward: `transpose`, which must be differentiable itself."""
+    return _LinearMap.apply(x, run, transpose)[0]
 
 
-class _Apply(PerExample):
+class _LinearMap(PerExample):
     @staticmethod
-    def forward(op: LinearMap, x: Tensor) -> tuple[Tensor]:
-        return (op.run(x).detach(),)  # not a view, so that it may be changed in place
+    def forward(x: Tensor, run: Map, transpose: Map) -> tuple[Tensor]:
+        return (run(x).detach(),)  # not a view, so that it may be changed in place
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        op, x = inputs
-        ctx.transpose = op.transpose(x.shape)
+        _, _, ctx.transpose = inputs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return None, ctx.transpose(grad)
+        return ctx.transpose(grad), None, None
 
 
-@dataclass(frozen=True)
-class Reduce(LinearMap):
+def reduce(x: Tensor, axis: Axis, op: str = "sum") -> Tensor:
     """The sum over an axis. With `op` "max" it is not linear, so give it a detached tensor."""
-
-    axis: Axis
-    op: str = "sum"
-
-    def run(self, x: Tensor) -> Tensor:
-        return wire.reduce(x, self.axis, self.op)
-
-    def transpose(self, shape: Sequence[int]) -> LinearMap:
-        return self
+    return linear_map(x, lambda x: wire.reduce(x, axis, op), lambda grad: reduce(grad, axis))
 
 
-@dataclass(frozen=True)
-class Gather(LinearMap):
-    """The whole tensor. Each rank's cotangent is a term of the whole one, or with `agreed`, it."""
+def gather(x: Tensor, sharding: Sharding, *, agreed: bool = False, hollow: bool = False) -> Tensor:
+    """The whole tensor, or with `hollow` a `stand_in` for it.
 
-    cut: Cut
-    agreed: bool = False
-
-    def run(self, x: Tensor) -> Tensor:
-        return wire.gather(x, self.cut)
-
-    def transpose(self, shape: Sequence[int]) -> LinearMap:
-        return Keep(self.cut) if self.agreed else Scatter(self.cut)
+    Backward: each rank's gradient is a term of the whole one, or with `agreed`, all of it.
+    """
+    run, transpose = stand_in if hollow else wire.gather, keep if agreed else scatter
+    return linear_map(x, lambda x: run(x, sharding), lambda grad: transpose(grad, sharding))
 
 
-@dataclass(frozen=True)
-class Carry(Gather):
-    """A stand-in for the whole tensor that takes no memory and has the gather's gradient."""
-
-    fill: float = 0.0
-
-    def run(self, x: Tensor) -> Tensor:
-        return x.new_full((), self.fill).expand(resized(x.shape, self.cut.dim, self.cut.size))
+def stand_in(shard: Tensor, sharding: Sharding, fill: float = 0.0) -> Tensor:
+    """A tensor with the shape of the whole, which takes no memory."""
+    return shard.new_full((), fill).expand(resized(shard.shape, sharding.dim, sharding.size))
 
 
-@dataclass(frozen=True)
-class Scatter(LinearMap):
-    """This rank's piece of the sum."""
-
-    cut: Cut
-
-    def run(self, x: Tensor) -> Tensor:
-        return wire.start_scatter(x, self.cut)()
-
-    def transpose(self, shape: Sequence[int]) -> LinearMap:
-        return Gather(self.cut)
+def scatter(x: Tensor, sharding: Sharding) -> Tensor:
+    """This rank's shard of the sum."""
+    return linear_map(
+        x, lambda x: wire.start_scatter(x, sharding)(), lambda grad: gather(grad, sharding)
+    )
 
 
-@dataclass(frozen=True)
-class Keep(LinearMap):
-    """This rank's piece of a tensor that every rank has."""
-
-    cut: Cut
-
-    def run(self, x: Tensor) -> Tensor:
-        return x.narrow(self.cut.dim, self.cut.start, self.cut.length)
-
-    def transpose(self, shape: Sequence[int]) -> LinearMap:
-        return Gather(self.cut, agreed=True)
+def keep(x: Tensor, sharding: Sharding) -> Tensor:
+    """This rank's shard of a tensor that every rank has."""
+    return linear_map(
+        x,
+        lambda x: x.narrow(sharding.dim, sharding.start, sharding.length),
+        lambda grad: gather(grad, sharding, agreed=True),
+    )
 
 
-@dataclass(frozen=True)
-class Exchange(LinearMap):
-    """A tensor that was cut as `incoming`, now cut as `outgoing`."""
-
-    outgoing: Cut
-    incoming: Cut
-
-    def run(self, x: Tensor) -> Tensor:
-        return wire.exchange(x, self.outgoing, self.incoming)
-
-    def transpose(self, shape: Sequence[int]) -> LinearMap:
-        return Exchange(self.incoming, self.outgoing)
+def exchange(x: Tensor, new: Sharding, old: Sharding) -> Tensor:
+    """A tensor that was sharded as `old`, now sharded as `new`."""
+    return linear_map(
+        x, lambda x: wire.exchange(x, new, old), lambda grad: exchange(grad, old, new)
+    )
 
 
-@dataclass(frozen=True)
-class Send(LinearMap):
-    """What `source` sent, which has `shape`, while this rank sends to `to`."""
-
-    axis: Axis
-    to: int | None
-    source: int | None
-    shape: Sequence[int]
-
-    def run(self, x: Tensor) -> Tensor:
-        return wire.start_send(x, self.axis, self.to, self.source, self.shape)()
-
-    def transpose(self, shape: Sequence[int]) -> LinearMap:
-        return Send(self.axis, self.source, self.to, shape)
+def send(x: Tensor, axis: Axis, to: int | None, source: int | None, shape: Sequence[int]) -> Tensor:
+    """What `source` sent, which has `shape`, while this rank sends `x` to `to`."""
+    sent = x.shape
+    return linear_map(
+        x,
+        lambda x: wire.start_send(x, axis, to, source, shape)(),
+        lambda grad: send(grad, axis, source, to, sent),
+    )
 
 
-@dataclass(frozen=True)
-class Measure(LinearMap):
-    """The identity, which notes each rank's shape in `shapes`.
+def measure(x: Tensor, axis: Axis, complaint: str) -> tuple[Tensor, list[list[int]]]:
+    """`x`, to use from here on, and its shape on each rank.
 
     A graph cannot learn a shape as it runs. It takes them all to be equal, and raises `complaint`
     if they are not.
     """
+    shapes = [list(x.shape)] * axis.size
 
-    axis: Axis
-    complaint: str
-    shapes: list[list[int]] = field(default_factory=list)
-
-    def run(self, x: Tensor) -> Tensor:
-        self.shapes[:] = [list(x.shape)] * self.axis.size
-        if self.axis.size == 1 or x.is_meta or x.ndim == 0:
+    def run(x: Tensor) -> Tensor:
+        if axis.size == 1 or x.is_meta or x.ndim == 0:
             return x
         mine = torch.stack([x.new_full((), n, dtype=torch.int64) for n in x.shape])
-        everyone = wire.stack(mine, self.axis)
+        everyone = wire.stack(mine, axis)
         if is_traced(x):
-            return wire.require((everyone == mine).all(), self.complaint, [x])[0]
-        self.shapes[:] = everyone.tolist()
+            return wire.require((everyone == mine).all(), complaint, [x])[0]
+        shapes[:] = everyone.tolist()
         return x
+
+    return linear_map(x, run), shapes
 
 
 def dim_of(where: str, x: Tensor, dim: int) -> int:
@@ -167,28 +116,26 @@ def dim_of(where: str, x: Tensor, dim: int) -> int:
     return dim % x.ndim
 
 
-def find_cut(
+def find_sharding(
     where: str, x: Tensor, axis: Axis, dim: int, size: int | None, argument: str = "size"
-) -> tuple[Tensor, Cut]:
-    """`x`, to use from here on, and the cut of which it is a piece. Without `size`, ranks ask."""
+) -> tuple[Tensor, Sharding]:
+    """`x`, to use from here on, and how it is sharded. Without `size`, ranks compare shapes."""
     dim = dim_of(where, x, dim)
     if size is not None:
-        cut = Cut(axis, dim, size)
-        if size < 0 or x.shape[dim] != cut.length:
+        sharding = Sharding(axis, dim, size)
+        if size < 0 or x.shape[dim] != sharding.length:
             raise ValueError(
                 f"{where}: of {size} elements on {axis.size} ranks, rank {axis.rank} holds "
-                f"{cut.length}, but this piece has {x.shape[dim]} in dim {dim}."
+                f"{sharding.length}, but this shard has {x.shape[dim]} in dim {dim}."
             )
-        return x, cut
-    measure = Measure(
-        axis, f"{where}: the pieces are uneven, so compiled code needs the argument `{argument}`."
-    )
-    x = measure(x)
-    size = sum(shape[dim] for shape in measure.shapes)
-    pieces = [resized(x.shape, dim, span(size, axis.size, r)[1]) for r in range(axis.size)]
-    if measure.shapes != pieces:
+        return x, sharding
+    advice = f"the shards are uneven, so compiled code needs the argument `{argument}`"
+    x, shapes = measure(x, axis, f"{where}: {advice}.")
+    size = sum(shape[dim] for shape in shapes)
+    shards = [resized(x.shape, dim, span(size, axis.size, r)[1]) for r in range(axis.size)]
+    if shapes != shards:
         raise ValueError(
-            f"{where}: the ranks of {axis.name!r} hold the shapes {measure.shapes}, which are not "
-            f"the pieces that torch.chunk makes along dim {dim}."
+            f"{where}: the ranks of {axis.name!r} hold the shapes {shapes}, which are not "
+            f"the shards that torch.chunk makes along dim {dim}."
         )
-    return x, Cut(axis, dim, size)
+    return x, Sharding(axis, dim, size)

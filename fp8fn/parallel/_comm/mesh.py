@@ -1,4 +1,4 @@
-"""Meshes of ranks, their axes, and how a dim is cut along one."""
+"""Meshes of ranks, their axes, and how a dim is sharded over one."""
 
 import math
 import os
@@ -20,13 +20,12 @@ class Axis(NamedTuple):
     group: str = ""
 
 
-AxisConstants = Axis
 ALONE = Axis()
 
 
 @dataclass(frozen=True)
-class Cut:
-    """A dim of `size` elements, cut over `axis` as `torch.chunk` would cut it."""
+class Sharding:
+    """A dim of `size` elements, sharded over `axis` as `torch.chunk` would split it."""
 
     axis: Axis
     dim: int
@@ -34,7 +33,7 @@ class Cut:
 
     @property
     def chunk(self) -> int:
-        """The length of a full piece. Trailing ranks may hold less, or nothing."""
+        """The length of a full shard. Trailing ranks may hold less, or nothing."""
         return (self.size + self.axis.size - 1) // self.axis.size
 
     @property
@@ -47,7 +46,7 @@ class Cut:
 
 
 def span(size: int, ranks: int, rank: int) -> tuple[int, int]:
-    """The start and the length of a rank's piece of `size` elements."""
+    """The start and the length of a rank's shard of `size` elements."""
     chunk = (size + ranks - 1) // ranks
     start = min(rank * chunk, size)
     return start, min(chunk, size - start)

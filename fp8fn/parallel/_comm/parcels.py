@@ -1,6 +1,6 @@
-"""A piece of a tensor as FP8 bytes for the wire, such that the pieces join to the whole's cast.
+"""A shard of a tensor as FP8 bytes for the wire, such that the shards join to the whole's cast.
 
-If every block lies within one piece, each rank finds its own scales and sends them with its data.
+If every block lies within one shard, each rank finds its own scales and sends them with its data.
 Otherwise the ranks first agree on every block's largest magnitude, and send data alone.
 """
 
@@ -19,103 +19,110 @@ from fp8fn.kernels.cast.prepare import prepare
 from fp8fn.kernels.cast.specs import Operand, OperandSpec
 from fp8fn.kernels.formats import FORMATS, Cast
 from fp8fn.parallel._comm import wire
-from fp8fn.parallel._comm.mesh import Axis, Cut, resized
+from fp8fn.parallel._comm.mesh import Axis, Sharding, resized
 
 
 @dataclass(frozen=True)
 class Parcel:
-    """How `piece` travels: cast as `need` says, or as it is if that is None.
+    """How `shard` travels: cast as `spec` says, or as it is if that is None.
 
     `bins` is the state of delayed scaling. If `shares_scales`, then `amax` must be set to what
     `agree` makes of `partial_amax` before the parcel is packed.
     """
 
-    piece: Tensor
-    cut: Cut
-    need: OperandSpec | None
+    shard: Tensor
+    sharding: Sharding
+    spec: OperandSpec | None
     bins: Tensor | None = None
     amax: Tensor | None = None
 
     @property
-    def how(self) -> Cast:
-        assert self.need is not None
-        return self.need.cast
+    def cast(self) -> Cast:
+        assert self.spec is not None
+        return self.spec.cast
 
     @property
     def shares_scales(self) -> bool:
-        if self.need is None:
+        if self.spec is None:
             return False
-        extent = self.how.block[self.cut.dim]
-        spans_ranks = self.cut.axis.size > 1 and (extent == -1 or self.cut.chunk % extent != 0)
-        return spans_ranks or set(self.how.block) == {-1}
+        extent = self.cast.block[self.sharding.dim]
+        spans_ranks = self.sharding.axis.size > 1 and (
+            extent == -1 or self.sharding.chunk % extent != 0
+        )
+        return spans_ranks or set(self.cast.block) == {-1}
 
     @property
     def _grid(self) -> list[int]:
-        return blocks.grid(resized(self.piece.shape, self.cut.dim, self.cut.size), self.how.block)
+        return blocks.grid(
+            resized(self.shard.shape, self.sharding.dim, self.sharding.size), self.cast.block
+        )
 
     def _aligned(self) -> tuple[Tensor, int, int]:
-        """The piece behind zeros back to its first block's start, their count, and that block."""
-        extent, dim = self.how.block[self.cut.dim], self.cut.dim
-        first, lead = (0, 0) if extent == -1 else divmod(self.cut.start, extent)
-        return _pad(self.piece, dim, lead, 0), lead, first
+        """The shard padded at the front to a block's edge, the padding, and that block's index."""
+        extent, dim = self.cast.block[self.sharding.dim], self.sharding.dim
+        first, padding = (0, 0) if extent == -1 else divmod(self.sharding.start, extent)
+        return _pad(self.shard, dim, padding, 0), padding, first
 
     def partial_amax(self) -> Tensor:
-        """For every block of the whole tensor, the largest magnitude within this piece."""
-        assert self.need is not None
-        (x, _, first), dim = self._aligned(), self.cut.dim
-        matrix, block = _as_matrix(x, self.how.block)
+        """For every block of the whole tensor, the largest magnitude within this shard."""
+        assert self.spec is not None
+        (x, _, first), dim = self._aligned(), self.sharding.dim
+        matrix, block = _as_matrix(x, self.cast.block)
         if _is_column_major(matrix):
-            mine = ops.amax(matrix.mT, list(block[::-1]), self.need.triton).mT
+            mine = ops.amax(matrix.mT, list(block[::-1]), self.spec.triton).mT
         else:
-            mine = ops.amax(matrix, list(block), self.need.triton)
-        mine = mine.reshape(blocks.grid(x.shape, self.how.block))
+            mine = ops.amax(matrix, list(block), self.spec.triton)
+        mine = mine.reshape(blocks.grid(x.shape, self.cast.block))
         return _pad(mine, dim, first, self._grid[dim] - first - mine.shape[dim])
 
     def agreed(self) -> "Parcel":
         """This parcel, with `amax` set by a collective of its own if it lacks one."""
         if self.amax is not None or not self.shares_scales:
             return self
-        (amax,) = agree([self.partial_amax()], self.cut.axis, self.coarse)
+        (amax,) = agree([self.partial_amax()], self.sharding.axis, self.coarse)
         return dataclasses.replace(self, amax=amax)
 
     @property
     def coarse(self) -> Cast | None:
         """The cast, if only the power of two that an amax leads to matters."""
-        return self.how if self.how.power_of_two and self.bins is None else None
+        return self.cast if self.cast.power_of_two and self.bins is None else None
 
-    def cast(self) -> Operand:
-        """The piece's data, with scales for the blocks that it touches."""
-        if self.need is None:
-            return Operand(self.piece)
-        (x, lead, first), dim, amax = self._aligned(), self.cut.dim, self.amax
-        grid, (matrix, block) = blocks.grid(x.shape, self.how.block), _as_matrix(x, self.how.block)
+    def quantize(self) -> Operand:
+        """The shard's data, with scales for the blocks that it touches."""
+        if self.spec is None:
+            return Operand(self.shard)
+        (x, padding, first), dim, amax = self._aligned(), self.sharding.dim, self.amax
+        grid, (matrix, block) = (
+            blocks.grid(x.shape, self.cast.block),
+            _as_matrix(x, self.cast.block),
+        )
         if amax is not None:
             amax = amax.narrow(dim, first, grid[dim]).reshape(blocks.grid(matrix.shape, block))
-        need = dataclasses.replace(
-            self.need,
-            cast=dataclasses.replace(self.how, block=block),
-            stored=self.need.stored or self.cut.axis.size > 1,
+        spec = dataclasses.replace(
+            self.spec,
+            cast=dataclasses.replace(self.cast, block=block),
+            stored=self.spec.stored or self.sharding.axis.size > 1,
             compact=False,
         )
         if _is_column_major(matrix):
-            result = prepare(matrix.mT, None, need, self.bins, None if amax is None else amax.mT)[1]
+            result = prepare(matrix.mT, None, spec, self.bins, None if amax is None else amax.mT)[1]
         else:
-            result = prepare(matrix, need, None, self.bins, amax)[0]
+            result = prepare(matrix, spec, None, self.bins, amax)[0]
         assert result is not None
-        data = result.data.reshape(x.shape).narrow(dim, lead, self.cut.length)
+        data = result.data.reshape(x.shape).narrow(dim, padding, self.sharding.length)
         return Operand(data, None if result.scale is None else result.scale.reshape(grid))
 
     def _sections(self) -> list[tuple[torch.dtype, list[int], int]]:
-        """For each tensor that is sent: its dtype, a full piece's shape, and the whole length."""
-        dim = self.cut.dim
-        full = resized(self.piece.shape, dim, self.cut.chunk)
-        if self.need is None:
-            return [(self.piece.dtype, full, self.cut.size)]
-        data = (self.how.dtype, full, self.cut.size)
+        """For each tensor that is sent: its dtype, a full shard's shape, and the whole length."""
+        dim = self.sharding.dim
+        full = resized(self.shard.shape, dim, self.sharding.chunk)
+        if self.spec is None:
+            return [(self.shard.dtype, full, self.sharding.size)]
+        data = (self.cast.dtype, full, self.sharding.size)
         if self.shares_scales:
             return [data]
-        dtype = torch.uint8 if self.how.power_of_two else torch.float32
-        return [data, (dtype, blocks.grid(full, self.how.block), self._grid[dim])]
+        dtype = torch.uint8 if self.cast.power_of_two else torch.float32
+        return [data, (dtype, blocks.grid(full, self.cast.block), self._grid[dim])]
 
     @property
     def nbytes(self) -> int:
@@ -124,10 +131,10 @@ class Parcel:
 
     def pack(self, earlier: Tensor | None = None) -> list[Tensor]:
         """Bytes, to send end to end. A compiled graph makes them only after `earlier`."""
-        cast = dataclasses.replace(self, piece=wire.not_before(self.piece, earlier)).cast()
+        operand = dataclasses.replace(self, shard=wire.not_before(self.shard, earlier)).quantize()
         return [
             _to_bytes(layouts.exponents(x) if dtype == torch.uint8 else x, shape)
-            for x, (dtype, shape, _) in zip(cast, self._sections(), strict=False)
+            for x, (dtype, shape, _) in zip(operand, self._sections(), strict=False)
             if x is not None
         ]
 
@@ -136,20 +143,20 @@ class Parcel:
         parts = []
         for dtype, shape, size in self._sections():
             count = math.prod(shape) * dtype.itemsize
-            parts.append(_from_bytes(rows[:, :count], dtype, shape, self.cut.dim, size))
+            parts.append(_from_bytes(rows[:, :count], dtype, shape, self.sharding.dim, size))
             rows = rows[:, count:]
-        if self.need is None:
+        if self.spec is None:
             return Operand(parts[0])
         if self.amax is not None:
-            scale, _ = scales.choose(self.amax, self.how.dtype, self.how.power_of_two, self.bins)
+            scale, _ = scales.choose(self.amax, self.cast.dtype, self.cast.power_of_two, self.bins)
             return Operand(parts[0], scale)
-        return Operand(parts[0], layouts.powers(parts[1]) if self.how.power_of_two else parts[1])
+        return Operand(parts[0], layouts.powers(parts[1]) if self.cast.power_of_two else parts[1])
 
     def start_gather(self, earlier: Tensor | None = None) -> Callable[[], Operand]:
         """A function that waits for the whole operand. `earlier` is as for `pack`."""
-        axis = self.cut.axis
+        axis = self.sharding.axis
         if axis.size == 1:
-            return self.cast
+            return self.quantize
         pending = wire.start_stack(torch.cat(self.pack(earlier)), axis)
         return lambda: self.unpack(wire.wait(pending, axis))
 
@@ -203,7 +210,7 @@ def _to_bytes(x: Tensor, shape: list[int]) -> Tensor:
 
 @torch.library.custom_op("fp8fn::from_bytes", mutates_args=())
 def _from_bytes(rows: Tensor, dtype: torch.dtype, shape: list[int], dim: int, size: int) -> Tensor:
-    """The pieces of `shape` in `rows`, joined along `dim` to a length of `size`."""
+    """The shards of `shape` in `rows`, joined along `dim` to a length of `size`."""
     whole = rows.new_empty(resized(shape, dim, len(rows) * shape[dim]), dtype=dtype)
     if whole.numel():
         # Seen as bytes, the whole is [what comes before dim, rank, the rest].

@@ -14,7 +14,7 @@ from fp8fn._internals import collectives
 from fp8fn.kernels.blocks import pad_to
 from fp8fn.kernels.cast.fusible import is_traced
 from fp8fn.kernels.ops import after
-from fp8fn.parallel._comm.mesh import Axis, Cut, resized
+from fp8fn.parallel._comm.mesh import Axis, Sharding, resized
 
 
 def wait(x: Tensor, axis: Axis) -> Tensor:
@@ -39,54 +39,58 @@ def stack(x: Tensor, axis: Axis) -> Tensor:
     return _restore(wait(start_stack(_sendable(x), axis), axis), x.dtype)
 
 
-def fill_chunk(piece: Tensor, cut: Cut) -> Tensor:
-    """`piece` with zeros up to the length of a full one."""
-    return pad_to(piece, resized(piece.shape, cut.dim, cut.chunk))
+def fill_chunk(shard: Tensor, sharding: Sharding) -> Tensor:
+    """`shard` with zeros up to the length of a full one."""
+    return pad_to(shard, resized(shard.shape, sharding.dim, sharding.chunk))
 
 
-def join(pieces: Tensor, dim: int, size: int) -> Tensor:
-    """The whole tensor, from full pieces that are stacked along a new first dim."""
-    return pieces.movedim(0, dim).flatten(dim, dim + 1).narrow(dim, 0, size).contiguous()
+def join(shards: Tensor, dim: int, size: int) -> Tensor:
+    """The whole tensor, from full shards that are stacked along a new first dim."""
+    return shards.movedim(0, dim).flatten(dim, dim + 1).narrow(dim, 0, size).contiguous()
 
 
-def split(whole: Tensor, cut: Cut) -> Tensor:
+def split(whole: Tensor, sharding: Sharding) -> Tensor:
     """The inverse of `join`."""
-    padded = pad_to(whole, resized(whole.shape, cut.dim, cut.chunk * cut.axis.size))
-    return padded.unflatten(cut.dim, (cut.axis.size, cut.chunk)).movedim(cut.dim, 0).contiguous()
+    padded = pad_to(whole, resized(whole.shape, sharding.dim, sharding.chunk * sharding.axis.size))
+    return (
+        padded.unflatten(sharding.dim, (sharding.axis.size, sharding.chunk))
+        .movedim(sharding.dim, 0)
+        .contiguous()
+    )
 
 
-def gather(piece: Tensor, cut: Cut) -> Tensor:
+def gather(shard: Tensor, sharding: Sharding) -> Tensor:
     """The whole tensor."""
-    pieces = stack(fill_chunk(_sendable(piece), cut), cut.axis)
-    return _restore(join(pieces, cut.dim, cut.size), piece.dtype)
+    shards = stack(fill_chunk(_sendable(shard), sharding), sharding.axis)
+    return _restore(join(shards, sharding.dim, sharding.size), shard.dtype)
 
 
-def start_scatter(whole: Tensor, cut: Cut) -> Callable[[], Tensor]:
-    """A function that waits for this rank's piece of the sum over the axis."""
-    axis = cut.axis
+def start_scatter(whole: Tensor, sharding: Sharding) -> Callable[[], Tensor]:
+    """A function that waits for this rank's shard of the sum over the axis."""
+    axis = sharding.axis
     if axis.size == 1:
         return lambda: whole
-    parts, ones = split(whole, cut), [1] * axis.size
+    parts, ones = split(whole, sharding), [1] * axis.size
     if whole.is_cpu:  # gloo's reduce-scatter takes twice as long as sending the terms
         pending = collectives.all_to_all_single(parts, ones, ones, axis.group)
     else:
         pending = collectives.reduce_scatter_tensor(parts, "sum", axis.size, axis.group)
 
     def finish() -> Tensor:
-        terms = wait(pending, axis).narrow(cut.dim + 1, 0, cut.length)
+        terms = wait(pending, axis).narrow(sharding.dim + 1, 0, sharding.length)
         return terms[0].contiguous() if len(terms) == 1 else terms.sum(0, dtype=terms.dtype)
 
     return finish
 
 
-def exchange(x: Tensor, outgoing: Cut, incoming: Cut) -> Tensor:
-    """Send each rank its piece along one dim, and join the pieces that arrive along another."""
-    axis, ones = outgoing.axis, [1] * outgoing.axis.size
-    parts = split(fill_chunk(_sendable(x), incoming), outgoing)
+def exchange(x: Tensor, new: Sharding, old: Sharding) -> Tensor:
+    """Send each rank its shard along one dim, and join the shards that arrive along another."""
+    axis, ones = new.axis, [1] * new.axis.size
+    parts = split(fill_chunk(_sendable(x), old), new)
     if axis.size > 1:
         parts = wait(collectives.all_to_all_single(parts, ones, ones, axis.group), axis)
-    mine = parts.narrow(outgoing.dim + 1, 0, outgoing.length)
-    return _restore(join(mine, incoming.dim, incoming.size), x.dtype)
+    mine = parts.narrow(new.dim + 1, 0, new.length)
+    return _restore(join(mine, old.dim, old.size), x.dtype)
 
 
 @dataclass(frozen=True)

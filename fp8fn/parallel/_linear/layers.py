@@ -17,9 +17,9 @@ from fp8fn._recipe import Recipe, resolve
 from fp8fn._state import ScaleState
 from fp8fn.kernels.cast.recast import transpose
 from fp8fn.kernels.cast.specs import Casts, Operand
-from fp8fn.parallel._comm import wire
-from fp8fn.parallel._comm.linear_maps import Carry, Gather, find_cut
-from fp8fn.parallel._comm.mesh import ALONE, Cut, axis_of
+from fp8fn.parallel._comm import linear_maps, wire
+from fp8fn.parallel._comm.linear_maps import find_sharding, stand_in
+from fp8fn.parallel._comm.mesh import ALONE, Sharding, axis_of
 from fp8fn.parallel._linear.route import (
     Sharded,
     can_recast,
@@ -43,7 +43,7 @@ def column_linear(
 ) -> Tensor:
     """This rank's output features of `linear`, from its rows of `weight` and `bias`: P(axis).
 
-    With `sequence_parallel`, `x` is this rank's piece along dim -2, and is gathered in FP8. `size`
+    With `sequence_parallel`, `x` is this rank's shard along dim -2, and is gathered in FP8. `size`
     is then as for `all_gather`. Backward: the gradient of such an `x` is reduce-scattered.
     Like the collectives, it belongs in the body of `shard_map`.
     """
@@ -64,7 +64,7 @@ def row_linear(
 ) -> Tensor:
     """`linear` summed over `axis`, from this rank's features of `x` and columns of `weight`.
 
-    `bias` is replicated. With `sequence_parallel`, the result is this rank's piece along dim -2,
+    `bias` is replicated. With `sequence_parallel`, the result is this rank's shard along dim -2,
     and backward gathers its gradient in FP8. It belongs in the body of `shard_map`.
     """
     layer = _layer("row", x, weight, axis, bias, recipe, state, scatter=sequence_parallel)
@@ -93,31 +93,33 @@ def gather_input(
     They travel in FP8 if the layers have one recipe that allows it. The result is then a stand-in
     that carries the gradient, and the casts. The stand-in is all NaN, so that misuse shows.
     """
-    x, cut = find_cut("a sequence-parallel layer", x, source_of(weights[0]).tp, -2, size)
+    x, sharding = find_sharding("a sequence-parallel layer", x, source_of(weights[0]).tp, -2, size)
     plan = plan_for(weights[0].recipe, x)
     alike = all(weight.recipe == weights[0].recipe for weight in weights)
     if not alike or plan.forward.a is None or not travels_in_fp8(plan.forward.a):
-        return Gather(cut)(x.to(autocast_dtype(x) or x.dtype)), None
+        return linear_maps.gather(x.to(autocast_dtype(x) or x.dtype), sharding), None
     keep = any(is_tracked(weight.values) for weight in weights)
-    return _gather_in_fp8((plan, cut, keep), x, weights[0].bins[0])
+    return _gather_in_fp8((plan, sharding, keep), x, weights[0].bins[0])
 
 
-def _forward(static: tuple[Plan, Cut, bool], wanted: Any, x: Tensor, bins: Tensor | None) -> Any:
-    plan, cut, keep = static
+def _forward(
+    static: tuple[Plan, Sharding, bool], wanted: Any, x: Tensor, bins: Tensor | None
+) -> Any:
+    plan, sharding, keep = static
     spec, later = plan.forward.a, plan.grad_weight.b
     assert spec is not None
-    whole, amax = gather_tokens(x, cut, spec, bins)
+    whole, amax = gather_tokens(x, sharding, spec, bins)
     saved = Operand(x.detach())  # which backward gathers again
     if later and can_recast(spec, later):
         # Never None, even if unused: `remat` runs one traced graph with gradients and without.
         saved = transpose(whole, spec, later) if keep else whole
         saved = Operand(*(t.detach() for t in saved if t is not None))
-    return (Carry(cut, fill=torch.nan).run(x), Casts(whole, saved, amax)), {}
+    return (stand_in(x, sharding, torch.nan), Casts(whole, saved, amax)), {}
 
 
-def _backward(static: tuple[Plan, Cut, bool], wanted: Any, grad: Tensor) -> Any:
-    (_, cut, _), (for_x, _) = static, wanted
-    return wire.start_scatter(grad, cut)().detach() if for_x else None, None
+def _backward(static: tuple[Plan, Sharding, bool], wanted: Any, grad: Tensor) -> Any:
+    (_, sharding, _), (for_x, _) = static, wanted
+    return wire.start_scatter(grad, sharding)().detach() if for_x else None, None
 
 
 _gather_in_fp8 = custom_vjp(_forward, _backward, has_aux=True)

@@ -17,10 +17,9 @@ from fp8fn.kernels import blocks, ops
 from fp8fn.kernels.cast.prepare import WholeAmax, prepare
 from fp8fn.kernels.cast.recast import transpose
 from fp8fn.kernels.cast.specs import Casts, Operand, OperandSpec
-from fp8fn.parallel._comm import wire
+from fp8fn.parallel._comm import linear_maps, wire
 from fp8fn.parallel._comm.collectives import gather_over
-from fp8fn.parallel._comm.linear_maps import Reduce
-from fp8fn.parallel._comm.mesh import ALONE, Axis, Cut, resized
+from fp8fn.parallel._comm.mesh import ALONE, Axis, Sharding, resized
 from fp8fn.parallel._comm.parcels import Parcel, agree
 
 Amaxes = tuple[Tensor | None, Tensor | None]  # that ranks share, for the casts of W and of W.mT
@@ -47,8 +46,8 @@ class Sharded(NamedTuple):
     rows: Tensor | None = None
 
     @property
-    def cut(self) -> Cut:
-        return Cut(self.fsdp, self.dim, self.size)
+    def sharding(self) -> Sharding:
+        return Sharding(self.fsdp, self.dim, self.size)
 
     def bind(self, route: Route, weight: Weight, gathered: bool) -> tuple[Route, Weight]:
         features, width = resized(weight.values.shape, self.dim, self.size)
@@ -61,13 +60,13 @@ class Sharded(NamedTuple):
         if self.scatter or gathered:
             if not shape:
                 raise ValueError(f"a sequence-parallel layer needs tokens, but x is {[width]}.")
-            tokens = Cut(self.tp, len(shape) - 1, shape[-1])
+            tokens = Sharding(self.tp, len(shape) - 1, shape[-1])
             shape[-1] = tokens.length if self.scatter else tokens.size
         if is_recomputing():  # gather anew, or the first run's bytes would be kept until now
             weight = weight._replace(source=self._replace(rows=None))
         route = dataclasses.replace(route, out_shape=(*shape, features))
         mesh = MeshRoute(
-            **vars(route), stored=self.cut, tp=self.tp, style=self.style, tokens=tokens
+            **vars(route), stored=self.sharding, tp=self.tp, style=self.style, tokens=tokens
         )
         return mesh, weight
 
@@ -90,13 +89,13 @@ def source_of(weight: Weight) -> Sharded:
 class MeshRoute(Route):
     """The route of a `Sharded` weight. Under sequence parallelism, `tokens` shards the input."""
 
-    stored: Cut
+    stored: Sharding
     tp: Axis
     style: str
-    tokens: Cut | None
+    tokens: Sharding | None
 
     @property
-    def _scatters(self) -> Cut | None:
+    def _scatters(self) -> Sharding | None:
         return self.tokens if self.style == "row" else None
 
     def output(self, x: Operand, weight: Operand) -> Tensor:
@@ -108,7 +107,7 @@ class MeshRoute(Route):
 
     def finish(self, y: Tensor) -> Tensor:
         y = super().finish(y)
-        return Reduce(self.tp)(y) if self.style == "row" and not self.tokens else y
+        return linear_maps.reduce(y, self.tp) if self.style == "row" and not self.tokens else y
 
     def weight(self, weight: Weight) -> tuple[Operand, Tensor | None]:
         source = source_of(weight)
@@ -159,14 +158,14 @@ class MeshRoute(Route):
         return lambda x: agree([ops.amax(x, list(blocks.TENSOR), wanted[0].triton)], self.tp)[0]
 
 
-def _transposed(weight: Weight, stored: Cut, plan: Plan, amax: Tensor | None = None) -> Parcel:
-    cut = dataclasses.replace(stored, dim=1 - stored.dim)
-    return Parcel(weight.values.mT, cut, plan.grad_input.b, weight.bins[1], amax)
+def _transposed(weight: Weight, stored: Sharding, plan: Plan, amax: Tensor | None = None) -> Parcel:
+    sharding = dataclasses.replace(stored, dim=1 - stored.dim)
+    return Parcel(weight.values.mT, sharding, plan.grad_input.b, weight.bins[1], amax)
 
 
-def _depends_on_whole(need: OperandSpec) -> bool:
+def _depends_on_whole(spec: OperandSpec) -> bool:
     """With powers of two, a part's own scale gives the same values, but for less underflow."""
-    return need.cast.block == blocks.TENSOR and not need.cast.power_of_two
+    return spec.cast.block == blocks.TENSOR and not spec.cast.power_of_two
 
 
 def weight_amaxes(weights: Sequence[Weight], plans: Sequence[Plan]) -> list[Amaxes]:
@@ -175,50 +174,50 @@ def weight_amaxes(weights: Sequence[Weight], plans: Sequence[Plan]) -> list[Amax
     mirrored = [_same_blocks(plan.forward.b, plan.grad_input.b) for plan in plans]
     parcels: dict[tuple[int, str], Parcel] = {}
     for i, (weight, source, plan) in enumerate(zip(weights, sources, plans, strict=True)):
-        parcels[i, "W"] = Parcel(weight.values, source.cut, plan.forward.b, weight.bins[1])
+        parcels[i, "W"] = Parcel(weight.values, source.sharding, plan.forward.b, weight.bins[1])
         if not mirrored[i]:
-            parcels[i, "W.mT"] = _transposed(weight, source.cut, plan)
+            parcels[i, "W.mT"] = _transposed(weight, source.sharding, plan)
     parcels = {key: parcel for key, parcel in parcels.items() if parcel.shares_scales}
 
-    kinds = {parcel.coarse and parcel.how.dtype for parcel in parcels.values()}
+    kinds = {parcel.coarse and parcel.cast.dtype for parcel in parcels.values()}
     coarse = next(iter(parcels.values())).coarse if len(kinds) == 1 else None
     partial = [parcel.partial_amax() for parcel in parcels.values()]
     amaxes = dict(zip(parcels, agree(partial, sources[0].fsdp, coarse), strict=True))
     parts = [
         (i, name)
         for (i, name), parcel in parcels.items()
-        if sources[i].style and parcel.need and _depends_on_whole(parcel.need)
+        if sources[i].style and parcel.spec and _depends_on_whole(parcel.spec)
     ]
     amaxes |= zip(parts, agree([amaxes[key] for key in parts], sources[0].tp), strict=True)
     amaxes |= {(i, "W.mT"): amax.mT for (i, _), amax in amaxes.items() if mirrored[i]}
     return [(amaxes.get((i, "W")), amaxes.get((i, "W.mT"))) for i in range(len(weights))]
 
 
-def _same_blocks(need: OperandSpec | None, later: OperandSpec | None) -> bool:
+def _same_blocks(spec: OperandSpec | None, later: OperandSpec | None) -> bool:
     """Whether the cast of a transpose has the scales of the first cast."""
-    return need is not None and later is not None and later.cast == need.cast.transposed
+    return spec is not None and later is not None and later.cast == spec.cast.transposed
 
 
-def travels_in_fp8(need: OperandSpec) -> bool:
+def travels_in_fp8(spec: OperandSpec) -> bool:
     """Whether tokens can be cast before they are gathered: no block may span some of them."""
-    return need.cast.block == blocks.TENSOR or need.cast.block[0] == 1
+    return spec.cast.block == blocks.TENSOR or spec.cast.block[0] == 1
 
 
-def can_recast(need: OperandSpec, later: OperandSpec | None) -> bool:
+def can_recast(spec: OperandSpec, later: OperandSpec | None) -> bool:
     """Whether FP8 values can serve for the `later` cast of their transpose, to save a gather.
 
     From one power of two to another, only what underflowed the first time is lost.
     """
-    return later is not None and (_same_blocks(need, later) or need.cast.power_of_two)
+    return later is not None and (_same_blocks(spec, later) or spec.cast.power_of_two)
 
 
 def gather_tokens(
-    piece: Tensor, tokens: Cut, need: OperandSpec, bins: Tensor | None
+    shard: Tensor, tokens: Sharding, spec: OperandSpec, bins: Tensor | None
 ) -> tuple[Operand, Tensor | None]:
     """Every token as a row of FP8, and the amax if there is one scale."""
-    block = need.cast.block
-    cast = dataclasses.replace(need.cast, block=block[:1] * (piece.ndim - 1) + block[1:])
-    parcel = Parcel(piece, tokens, dataclasses.replace(need, cast=cast, stored=True), bins).agreed()
+    block = spec.cast.block
+    cast = dataclasses.replace(spec.cast, block=block[:1] * (shard.ndim - 1) + block[1:])
+    parcel = Parcel(shard, tokens, dataclasses.replace(spec, cast=cast, stored=True), bins).agreed()
     data, scale = parcel.start_gather()()
     assert scale is not None
     amax = None if parcel.amax is None else parcel.amax.reshape(1, 1)

@@ -16,7 +16,7 @@ from fp8fn._layers.attention import (
     operands,
 )
 from fp8fn._state import ScaleState, bins_of
-from fp8fn.parallel._comm.mesh import Axis, AxisConstants, axis_of
+from fp8fn.parallel._comm.mesh import Axis, axis_of
 from fp8fn.parallel._ring.ring import Ring, RingAttention
 from fp8fn.parallel._ring.sequence import check_share
 
@@ -62,7 +62,7 @@ def ring_attention_over(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    axis: AxisConstants,
+    axis: Axis,
     state: dict[str, ScaleState] | None = None,
     *,
     length: int,
@@ -89,13 +89,13 @@ def ring_attention_over(
 @in_graph
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None, bins: list[Tensor],
-    axis: AxisConstants, length: int, causal: bool, window: int | None, scale: float | None,
+    axis: Axis, length: int, causal: bool, window: int | None, scale: float | None,
     fp8: bool,
 ) -> Tensor:  # fmt: skip
     states = dict(zip(("state['key']", "state['value']"), bins, strict=False))
     check_same_device(_WHERE, q=q, k=k, v=v, documents=documents, **states)
     band, scale = band_of(length, causal, window), checked_scale(_WHERE, scale)
-    ring = Ring(Axis(*axis), length, band, scale, fp8, (2, *k.shape))
+    ring = Ring(axis, length, band, scale, fp8, (2, *k.shape))
     return RingAttention.apply(ring, q, k, v, documents, *bins)[0]
 
 

@@ -10,8 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from fp8fn._autodiff.enclosing import mapped_axes
 from fp8fn._internals import in_graph
 from fp8fn.kernels.attention.zigzag import Share
-from fp8fn.parallel._comm.linear_maps import Gather, Keep, dim_of
-from fp8fn.parallel._comm.mesh import Axis, AxisConstants, Cut, axis_of, resized
+from fp8fn.parallel._comm.linear_maps import dim_of, gather, keep
+from fp8fn.parallel._comm.mesh import Axis, Sharding, axis_of, resized
 
 
 def shard_sequence(x: Tensor, axis: DeviceMesh, *, dim: int = 1, fill: float = 0) -> Tensor:
@@ -33,14 +33,14 @@ def unshard_sequence(x: Tensor, axis: DeviceMesh, length: int, *, dim: int = 1) 
     return unshard_sequence_over(x, axis_of("unshard_sequence", axis), length, dim=dim)
 
 
-def shard_sequence_over(x: Tensor, axis: AxisConstants, *, dim: int = 1, fill: float = 0) -> Tensor:
+def shard_sequence_over(x: Tensor, axis: Axis, *, dim: int = 1, fill: float = 0) -> Tensor:
     """`shard_sequence`, for an axis that is given as constants."""
     dim = _sequence_dim("shard_sequence", x, dim)
     _check_fill(fill, x.dtype)
     return _shard(x, axis, dim, fill, axis[0] in mapped_axes())
 
 
-def unshard_sequence_over(x: Tensor, axis: AxisConstants, length: int, *, dim: int = 1) -> Tensor:
+def unshard_sequence_over(x: Tensor, axis: Axis, length: int, *, dim: int = 1) -> Tensor:
     """`unshard_sequence`, for an axis that is given as constants."""
     dim = _sequence_dim("unshard_sequence", x, dim)
     check_share("unshard_sequence", "x", x, dim, length, axis)
@@ -51,9 +51,7 @@ def is_count(n: Any) -> bool:
     return isinstance(n, (int, torch.SymInt)) and not isinstance(n, bool) and bool(n >= 0)
 
 
-def check_share(
-    where: str, name: str, x: Tensor, dim: int, length: Any, axis: AxisConstants
-) -> None:
+def check_share(where: str, name: str, x: Tensor, dim: int, length: Any, axis: Axis) -> None:
     """Along `dim`, `x` must be a share of `length` tokens."""
     if not is_count(length):
         raise ValueError(f"{where}: length must be an integer of 0 or more, not {length!r}.")
@@ -85,8 +83,8 @@ def _check_fill(fill: Any, dtype: torch.dtype) -> None:
 
 
 @in_graph
-def _shard(x: Tensor, constants: AxisConstants, dim: int, fill: float, inside: bool) -> Tensor:
-    axis, length = Axis(*constants), x.shape[dim]
+def _shard(x: Tensor, axis: Axis, dim: int, fill: float, inside: bool) -> Tensor:
+    length = x.shape[dim]
     if axis.size == 1:
         return x.clone(memory_format=torch.contiguous_format)
     # One token stands for all the padding, so a compiled graph has no guard on how much there is.
@@ -99,16 +97,15 @@ def _shard(x: Tensor, constants: AxisConstants, dim: int, fill: float, inside: b
     if inside:  # where each rank holds only a term of a replicated cotangent
         return shares([axis.rank])
     whole = shares(range(axis.size))
-    mine = Keep(Cut(axis, dim, whole.shape[dim]))(whole)
+    mine = keep(whole, Sharding(axis, dim, whole.shape[dim]))
     return mine.clone(memory_format=torch.contiguous_format)
 
 
 @in_graph
-def _unshard(x: Tensor, constants: AxisConstants, dim: int, length: int, inside: bool) -> Tensor:
-    axis = Axis(*constants)
+def _unshard(x: Tensor, axis: Axis, dim: int, length: int, inside: bool) -> Tensor:
     if axis.size == 1:
         return x.clone(memory_format=torch.contiguous_format)
-    whole = Gather(Cut(axis, dim, x.shape[dim] * axis.size), agreed=not inside)(x)
+    whole = gather(x, Sharding(axis, dim, x.shape[dim] * axis.size), agreed=not inside)
     chunk, position = x.shape[dim] // 2, torch.arange(length, device=x.device)
     index = position // chunk
     slot = torch.where(index < axis.size, 2 * index, 2 * (2 * axis.size - 1 - index) + 1)

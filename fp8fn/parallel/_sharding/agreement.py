@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,12 +11,12 @@ from fp8fn._checks import some
 from fp8fn._internals import in_graph
 from fp8fn.kernels.ops import after
 from fp8fn.parallel._comm import wire
-from fp8fn.parallel._comm.linear_maps import LinearMap
-from fp8fn.parallel._comm.mesh import Axis, AxisConstants
+from fp8fn.parallel._comm.linear_maps import linear_map
+from fp8fn.parallel._comm.mesh import Axis
 from fp8fn.parallel._sharding.specs import Layout, Leaf, omitted
 
 
-def checked(name: str, leaves: list[Leaf], axes: list[AxisConstants], device: str) -> list[Tensor]:
+def checked(name: str, leaves: list[Leaf], axes: list[Axis], device: str) -> list[Tensor]:
     """The tensors of `leaves`, to use from here on, after every rank has compared them."""
     paths, layouts = [leaf.path for leaf in leaves], [leaf.layout for leaf in leaves]
     return _checked(name, paths, [leaf.tensor for leaf in leaves], layouts, axes, device)
@@ -29,7 +28,7 @@ def _checked(
     paths: list[str],
     tensors: list[Tensor],
     layouts: list[Layout],
-    axes: list[AxisConstants],
+    axes: list[Axis],
     device: str,
 ) -> list[Tensor]:
     if any(x.is_meta for x in tensors):
@@ -38,42 +37,40 @@ def _checked(
         f"{path} {x.dtype} {['*' if c else int(n) for n, c in zip(x.shape, layout, strict=True)]}"
         for path, x, layout in zip(paths, tensors, layouts, strict=True)
     ]
-    everywhere = [Axis(*axis) for axis in axes]
     digest = torch.full((), zlib.crc32("\n".join(lines).encode()), device=device)
     complaint = (
         f"shard_map: the ranks disagree on the structure, shapes or dtypes of the {name}. "
         f"This one has {some(lines, most=12)}."
     )
-    token = _Require(everywhere, everywhere, complaint)(digest)
+    token = _require(digest, axes, axes, complaint)
     results = []
     for path, x, layout in zip(paths, tensors, layouts, strict=True):
         x = _After.apply(x, token)
-        if replicated := [Axis(*axis) for axis in omitted(layout, axes)]:
+        if replicated := omitted(layout, axes):
             complaint = (
                 f"shard_map: {path} is declared replicated along "
                 f"{tuple(axis.name for axis in replicated)}, but differs between those ranks. "
                 "Name the axis in its spec, or reduce it with psum or pmean."
             )
-            x = _Require(replicated, everywhere, complaint)(x)
+            x = _require(x, replicated, axes, complaint)
         results.append(x)
     return results
 
 
-@dataclass(frozen=True)
-class _Require(LinearMap):
+def _require(
+    x: Tensor, replicated: Sequence[Axis], everywhere: Sequence[Axis], complaint: str
+) -> Tensor:
     """The identity, which raises on every rank if any differ along the `replicated` axes."""
 
-    replicated: Sequence[Axis]
-    everywhere: Sequence[Axis]
-    complaint: str
-
-    def run(self, x: Tensor) -> Tensor:
+    def run(x: Tensor) -> Tensor:
         differs = x.new_zeros((), dtype=torch.int32)
-        for axis in self.replicated:
+        for axis in replicated:
             differs = differs + _differ(wire.stack(x, axis))
-        for axis in self.everywhere:
+        for axis in everywhere:
             differs = wire.reduce(differs, axis, "max")
-        return wire.require(differs == 0, self.complaint, [x])[0]
+        return wire.require(differs == 0, complaint, [x])[0]
+
+    return linear_map(x, run)
 
 
 def _differ(copies: Tensor) -> Tensor:

@@ -13,8 +13,8 @@ from fp8fn._internals import in_graph
 from fp8fn._layers.cross_entropy import IGNORED
 from fp8fn.kernels.formats import wide
 from fp8fn.parallel._comm.collectives import sum_over
-from fp8fn.parallel._comm.linear_maps import Reduce, find_cut
-from fp8fn.parallel._comm.mesh import ALONE, Axis, AxisConstants, axes_of, axis_of
+from fp8fn.parallel._comm.linear_maps import find_sharding, reduce
+from fp8fn.parallel._comm.mesh import ALONE, Axis, axes_of, axis_of
 from fp8fn.parallel._sharding.specs import match, omitted
 
 
@@ -58,8 +58,8 @@ def cross_entropy(
 def mean_cross_entropy(
     logits: Tensor,
     labels: Tensor,
-    tokens: Sequence[AxisConstants],
-    vocabulary: AxisConstants,
+    tokens: Sequence[Axis],
+    vocabulary: Axis,
     size: int | None,
     ignore_index: int,
 ) -> Tensor:
@@ -79,7 +79,7 @@ def mean_cross_entropy(
             reduction="sum",
         )
     else:
-        losses = _split_losses(logits, labels.where(counted, 0), Axis(*vocabulary), size)
+        losses = _split_losses(logits, labels.where(counted, 0), vocabulary, size)
         total = losses.where(counted, 0).sum()
     # fp64 counts any number of tokens exactly.
     both = sum_over(torch.stack([total.double(), counted.sum().double()]), tokens)
@@ -87,13 +87,13 @@ def mean_cross_entropy(
 
 
 def _split_losses(logits: Tensor, labels: Tensor, axis: Axis, size: int | None) -> Tensor:
-    logits, cut = find_cut("cross_entropy", logits, axis, -1, size)
+    logits, cut = find_sharding("cross_entropy", logits, axis, -1, size)
     if cut.chunk * (axis.size - 1) >= cut.size:
         raise ValueError(f"cross_entropy: {cut.size} classes leave some of {axis.size} ranks none.")
     index, mine = local_index(labels, cut.start, cut.length, cut.size)
-    top = Reduce(axis, "max")(logits.detach().amax(-1, keepdim=True))
+    top = reduce(logits.detach().amax(-1, keepdim=True), axis, "max")
     target = (logits.gather(-1, index.unsqueeze(-1)) - top).squeeze(-1).where(mine, 0)
-    total, target = Reduce(axis)(torch.stack([(logits - top).exp().sum(-1), target]))
+    total, target = reduce(torch.stack([(logits - top).exp().sum(-1), target]), axis)
     return total.log() - target
 
 

@@ -10,8 +10,8 @@ from fp8fn._autodiff.enclosing import mapped_axes
 from fp8fn._internals import in_graph, torch_pytree
 from fp8fn._quantized import Quantized, extents
 from fp8fn.parallel._comm import wire
-from fp8fn.parallel._comm.linear_maps import Carry, Gather, Keep, find_cut
-from fp8fn.parallel._comm.mesh import Axis, Cut, axes_of, span
+from fp8fn.parallel._comm.linear_maps import find_sharding, gather, keep
+from fp8fn.parallel._comm.mesh import Sharding, axes_of, span
 from fp8fn.parallel._sharding.specs import Layout, Leaf, match
 
 Tree = TypeVar("Tree")
@@ -73,7 +73,7 @@ def whole_shapes(where: str, leaves: list[Leaf], mesh: DeviceMesh) -> list[list[
     lengths = torch.tensor([shapes[i][dim] for i, dim in places], device=mesh.device_type).long()
     for axis in axes_of(where, mesh) if places else ():
         cut = torch.tensor([axis in leaves[i].layout[dim] for i, dim in places]).to(lengths.device)
-        lengths = torch.where(cut, wire.reduce(lengths, Axis(*axis)), lengths)
+        lengths = torch.where(cut, wire.reduce(lengths, axis), lengths)
     for (i, dim), length in zip(places, lengths.tolist(), strict=True):
         shapes[i][dim] = length
     for leaf, shape in zip(leaves, shapes, strict=True):
@@ -108,9 +108,9 @@ def check_blocks(where: str, tree: Any, leaves: list[Leaf]) -> None:
 def _piece(x: Tensor, layout: Layout, inside: tuple[str, ...], device: str) -> Tensor:
     for dim, axes in enumerate(layout):
         for axis in axes:
-            cut = Cut(Axis(*axis), dim, x.shape[dim])
+            cut = Sharding(axis, dim, x.shape[dim])
             # In the body of shard_map, each rank holds only a term of a replicated cotangent.
-            x = x.narrow(dim, cut.start, cut.length) if axis[0] in inside else Keep(cut)(x)
+            x = x.narrow(dim, cut.start, cut.length) if axis[0] in inside else keep(x, cut)
     device = "meta" if x.is_meta else device
     if x.numel() > 1 and not any(x.stride()) and x.device.type == device:
         return x  # a carrier, which must go on taking no memory
@@ -124,6 +124,6 @@ def _whole(
     for dim, axes in enumerate(layout):
         for depth in reversed(range(len(axes))):
             size = None if shape is None else region([shape[dim]], (axes[:depth],))[0][1]
-            x, cut = find_cut(where, x, Axis(*axes[depth]), dim, size, "like")
-            x = (Carry if hollow else Gather)(cut, agreed=cut.axis.name not in inside)(x)
+            x, cut = find_sharding(where, x, axes[depth], dim, size, "like")
+            x = gather(x, cut, agreed=cut.axis.name not in inside, hollow=hollow)
     return x

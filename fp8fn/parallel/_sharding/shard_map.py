@@ -21,11 +21,11 @@ from fp8fn._autodiff.functions import PerExample
 from fp8fn._autodiff.graph import all_levels, graph_behind, nodes_of
 from fp8fn._internals import in_graph, is_tracked
 from fp8fn.parallel._comm import wire
-from fp8fn.parallel._comm.mesh import Axis, AxisConstants, axes_of
+from fp8fn.parallel._comm.mesh import Axis, axes_of
 from fp8fn.parallel._sharding import agreement
 from fp8fn.parallel._sharding.specs import match, omitted
 
-Omitted = Sequence[tuple[AxisConstants, ...]]
+Omitted = Sequence[tuple[Axis, ...]]
 
 # Gradients are copied into a bucket, so its size is a cost in memory.
 _BUCKET_BYTES = 2**27
@@ -165,7 +165,7 @@ class _SumInBuckets(PerExample):
         for axis in sorted({axis for each in axes.each for axis in each}):
             for bucket in _buckets(results, [axis in each for each in axes.each]):
                 flat = torch.cat([results[i].reshape(-1) for i in bucket])
-                parts = wire.reduce(flat, Axis(*axis)).split([results[i].numel() for i in bucket])
+                parts = wire.reduce(flat, axis).split([results[i].numel() for i in bucket])
                 for i, part in zip(bucket, parts, strict=True):
                     results[i] = part.view(results[i].shape)
         return tuple(x.detach() for x in results)

@@ -8,12 +8,12 @@ from torch import Tensor
 from fp8fn._checks import some
 from fp8fn._internals import torch_pytree
 from fp8fn._quantized import Quantized, extents
-from fp8fn.parallel._comm.mesh import AxisConstants
+from fp8fn.parallel._comm.mesh import Axis
 
 Entry = str | tuple[str, ...] | None
 
 # For each dim of a tensor, the axes that cut it, outermost first.
-Layout = tuple[tuple[AxisConstants, ...], ...]
+Layout = tuple[tuple[Axis, ...], ...]
 
 
 class P:
@@ -66,14 +66,14 @@ class Leaf:
         self.path, self.tensor, self.layout = path, tensor, layout
 
 
-def omitted(layout: Layout, axes: list[AxisConstants]) -> tuple[AxisConstants, ...]:
+def omitted(layout: Layout, axes: list[Axis]) -> tuple[Axis, ...]:
     """The axes of several ranks along which a tensor with this layout is replicated."""
     named = [axis[0] for dim in layout for axis in dim]
     return tuple([axis for axis in axes if axis[0] not in named and axis[1] > 1])
 
 
 def match(
-    where: str, name: str, tree: Any, specs: Any, axes: list[AxisConstants]
+    where: str, name: str, tree: Any, specs: Any, axes: list[Axis]
 ) -> tuple[list[Leaf], Callable[[list[Any]], Any]]:
     """The tensors of `tree`, and a function that rebuilds it from new ones.
 
@@ -122,7 +122,7 @@ def _prefixes(keys: Any) -> list[str]:
     return prefixes
 
 
-def _layout(where: str, path: str, ndim: int, spec: Any, axes: list[AxisConstants]) -> Layout:
+def _layout(where: str, path: str, ndim: int, spec: Any, axes: list[Axis]) -> Layout:
     spec = P() if spec is None else spec
     if not isinstance(spec, P):
         raise TypeError(f"{where}: the spec of {path} must be like P('dp', None), not {spec!r}.")
