@@ -57,12 +57,16 @@ class Watch(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.calls = []
+        self.calls, self.results = [], []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kept = tree_map_only(torch.Tensor, lambda x: x.detach() if x.grad_fn else x, args)
         self.calls.append((op.name(), kept))
-        return op(*args, **(kwargs or {}))
+        result = op(*args, **(kwargs or {}))
+        if not op.is_view:
+            tensors = [x for x in optree.tree_leaves(result) if isinstance(x, torch.Tensor)]
+            self.results += [(op.name(), x.shape, x.dtype) for x in tensors]
+        return result
 
     def arguments(self, name):
         return [args for called, args in self.calls if called == name]

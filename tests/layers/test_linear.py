@@ -9,7 +9,6 @@ from torch.func import grad, vmap
 
 import fp8fn
 from fp8fn import Recipe, linear
-from fp8fn.kernels.cast.specs import parse
 from tests import oracle
 from tests.support import (
     ALL_RECIPES,
@@ -184,8 +183,8 @@ def test_no_gradient_is_computed_that_was_not_asked_for(argnums, matmuls):
     with Watch() as watch:
         grad(lambda *args: linear(*args).sum(), argnums)(x, weight, torch.zeros(24))
     assert len(watch.arguments("fp8fn::matmul")) == matmuls
-    specs = [parse(args[4]) for args in watch.arguments("fp8fn::cast")]
-    assert sum(len(spec.sides[0]) for spec in specs) == 2 * matmuls
+    shapes = [shape for op, shape, _ in watch.results if op == "fp8fn::cast"]
+    assert sum(shape in [(8, 48), (24, 48), (8, 24)] for shape in shapes) == 2 * matmuls
 
 
 @pytest.mark.parametrize("recipe", FP8_RECIPES)

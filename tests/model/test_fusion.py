@@ -124,12 +124,16 @@ def test_a_16_bit_input_may_be_changed_in_place_after_the_norm():
     assert_same(*both_ways(Residual(LlamaRMSNorm(40)).bfloat16(), x), 2**-5)
 
 
-def test_layers_that_share_a_norm_make_its_transpose_once():
-    model = transform(Normed(LlamaRMSNorm(40)))
+@pytest.mark.parametrize("recipe", ["rowwise", "delayed"])
+def test_layers_that_share_a_norm_make_one_fp8_copy_of_its_result_in_backward(recipe):
+    model = transform(Normed(LlamaRMSNorm(40)), recipe)
     params, state = model.init()
+    loss = model.apply(
+        {k: p.requires_grad_() for k, p in params.items()}, state, torch.randn(50, 40)
+    )
     with Watch() as watch:
-        value_and_grad(lambda p: model.apply(p, state, torch.randn(50, 40)).sum())(params)
-    assert len(watch.arguments("fp8fn::after")) == 1
+        loss.sum().backward()
+    assert [shape for _, shape, dtype in watch.results if dtype.itemsize == 1] == [(50, 40)]
 
 
 @pytest.mark.parametrize("jacobian", [torch.func.jacrev, torch.func.jacfwd])
