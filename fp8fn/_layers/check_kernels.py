@@ -12,7 +12,7 @@ from fp8fn._layers.plan import Plan, make_plan
 from fp8fn._layers.rms_norm import rms_norm
 from fp8fn._quantized import dequantize, quantize
 from fp8fn._recipe import MATMULS, Recipe, resolve
-from fp8fn.kernels import blocks, layouts, ops, scales
+from fp8fn.kernels import blocks, ops, scales
 from fp8fn.kernels.cast import fused, reference
 from fp8fn.kernels.cast.fused import Normed
 from fp8fn.kernels.cast.prepare import by_triton, prepare, prepare_by_triton
@@ -266,7 +266,7 @@ def _values(operand: Operand, spec: OperandSpec) -> Tensor:
     data, block = operand.data.cpu().float(), spec.cast.block
     if operand.scale is None:
         return data
-    grid = layouts.to_grid(operand.scale.cpu(), data.shape, block)
+    grid = operand._replace(scale=operand.scale.cpu()).grid(block)
     return blocks.untile(blocks.tile(data, block) * blocks.over_tiles(grid), data.shape)
 
 

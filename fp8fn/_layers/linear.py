@@ -115,8 +115,8 @@ def _linear(
 
 def _identity(weight: Weight) -> Hashable:
     """What tells a follower from other layers. Tied layers that it confuses have one result."""
-    operand = weight.casts.straight or ()
-    return stamp(weight.values, *weight.bins, *operand), str(weight.recipe)
+    data, scale, _ = weight.casts.straight or (None, None, None)
+    return stamp(weight.values, *weight.bins, data, scale), str(weight.recipe)
 
 
 def _forward(routes: Routes, wanted: Any, x: Input, weights: Weights) -> Any:

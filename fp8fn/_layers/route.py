@@ -70,18 +70,19 @@ class Route:
 
     def weight(self, weight: Weight) -> tuple[Operand, Tensor | None]:
         """W for forward, and the amax for its transpose if that is known."""
-        operand, _, amax = weight.casts
-        if operand is None:
-            spec, later = self.plan.forward.b, self.plan.grad_input.b
-            operand, _, amax = prepare(weight.values, spec, None, weight.bins[1], later=later)
+        (precast, _, amax), spec, later = weight.casts, self.plan.forward.b, self.plan.grad_input.b
+        if precast:
+            return _laid_out(precast, spec), amax
+        operand, _, amax = prepare(weight.values, spec, None, weight.bins[1], later=later)
         return operand or Operand(weight.values), amax
 
     def weight_t(self, weight: Weight, grad: Tensor) -> Callable[[], Operand]:
         """W.mT for backward, from `Weight.residual`. A compiled graph makes it after `grad`."""
-        values, (_, transposed, amax), spec = weight.values, weight.casts, self.plan.grad_input.b
+        values, (_, precast, amax), spec = weight.values, weight.casts, self.plan.grad_input.b
+        if precast:
+            return lambda: _laid_out(precast, spec)
         return lambda: (
-            transposed
-            or prepare(values, None, spec, weight.bins[1], amax, earlier=grad).transposed
+            prepare(values, None, spec, weight.bins[1], amax, earlier=grad).transposed
             or Operand(values.mT)
         )
 
@@ -115,6 +116,10 @@ class Route:
     def finish(self, y: Tensor) -> Tensor:
         """The layer's result from the matrix that `output` gave, in differentiable operations."""
         return y.view(self.out_shape)
+
+
+def _laid_out(precast: Operand, spec: OperandSpec | None) -> Operand:
+    return precast if spec is None else precast._replace(layout=spec.layout)
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:

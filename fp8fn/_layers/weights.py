@@ -133,7 +133,7 @@ class Stored(NamedTuple):
 
 
 def _stored_operand(weight: Weight) -> tuple[Tensor, Tensor]:
-    data, scale = weight.casts.straight or Operand(weight.values)
+    data, scale, _ = weight.casts.straight or Operand(weight.values)
     assert scale is not None
     return data, scale
 
@@ -180,12 +180,16 @@ class _StoredRoute(Route):
 
 @in_graph
 def cast_weight(weight: Weight) -> Casts:
-    """Both operands of a fresh weight, from one pass over it where the recipe allows."""
+    """Both operands of a fresh weight, from one pass over it where the recipe allows.
+
+    Users hold the result as a tree of tensors, so it leaves the layouts for `Route` to name.
+    """
 
     def run(values: Tensor, bins: Tensor | None) -> Casts:
         plan = plan_for(weight.recipe, values)
         straight, transposed, amax = prepare(values, plan.forward.b, plan.grad_input.b, bins)
-        return Casts(straight or Operand(values), transposed or Operand(values.mT), amax)
+        straight, transposed = straight or Operand(values), transposed or Operand(values.mT)
+        return Casts(Operand(*straight[:2]), Operand(*transposed[:2]), amax)
 
     return without_gradient(run, weight.values, weight.bins[1])
 

@@ -1,7 +1,6 @@
 """How the scales of an operand [rows, K] lie in memory.
 
-A tensor of scales tells its own layout by its dtype, its number of dims and the block, so whatever
-takes an operand takes every layout.
+An `Operand` names its layout, and whatever takes an operand takes every layout.
 
 - GRID: fp32, with an entry for each block.
 - EXPONENTS: that grid as e8m0 bytes, for powers of two. Neighbouring rows are adjacent in memory.
@@ -24,14 +23,18 @@ from fp8fn.kernels import blocks
 from fp8fn.kernels.blocks import Block
 from fp8fn.kernels.formats import Cast
 
-GRID, EXPONENTS, ROWS, RUNS, TILES, SWIZZLED = range(6)
+# Strings, because torch.compile may take an integer for a dynamic size.
+Layout = str | None
+GRID = None
+EXPONENTS, ROWS, RUNS, TILES, SWIZZLED = "exponents", "rows", "runs", "tiles", "swizzled"
 FLAT = (ROWS, RUNS, TILES, SWIZZLED)
+ALL = (GRID, EXPONENTS, *FLAT)
 
 # The flat layout for each block of a vendor's GEMM.
-OF_GEMM: dict[Block, int] = {blocks.ROW: ROWS, (1, 128): RUNS, (128, 128): TILES, (1, 32): SWIZZLED}
+OF_GEMM = {blocks.ROW: ROWS, (1, 128): RUNS, (128, 128): TILES, (1, 32): SWIZZLED}
 
 
-def choose(cast: Cast, gemm_block: Block | None) -> int:
+def choose(cast: Cast, gemm_block: Block | None) -> Layout:
     """The layout for a cast that a vendor's GEMM reads in `gemm_block`, or that none reads."""
     if gemm_block == blocks.ROW:
         return ROWS if cast.block == blocks.TENSOR else GRID
@@ -45,14 +48,7 @@ def choose(cast: Cast, gemm_block: Block | None) -> int:
     return EXPONENTS if cast.power_of_two else GRID
 
 
-def of(scale: Tensor, block: Block) -> int:
-    """The layout that the scales of a matrix are in."""
-    if scale.dtype == torch.uint8:
-        return SWIZZLED if scale.ndim == 1 else EXPONENTS
-    return OF_GEMM.get(block, ROWS) if scale.ndim == 1 else GRID
-
-
-def empty(like: Tensor, shape: Sequence[int], block: Block, layout: int) -> Tensor:
+def empty(like: Tensor, shape: Sequence[int], block: Block, layout: Layout) -> Tensor:
     """Room for the scales of a tensor of `shape`. A flat layout needs it to be the operand's."""
     dtype = torch.uint8 if layout in (EXPONENTS, SWIZZLED) else torch.float32
     if layout in FLAT:
@@ -64,7 +60,7 @@ def empty(like: Tensor, shape: Sequence[int], block: Block, layout: int) -> Tens
     return like.new_empty(grid, dtype=dtype)
 
 
-def arrange(grid: Tensor, shape: Sequence[int], block: Block, layout: int) -> Tensor:
+def arrange(grid: Tensor, shape: Sequence[int], block: Block, layout: Layout) -> Tensor:
     """An fp32 grid as a new tensor in `layout`. A flat one may have finer blocks than `block`."""
     result = empty(grid, shape, block, layout)
     if layout not in FLAT:
@@ -81,13 +77,12 @@ def arrange(grid: Tensor, shape: Sequence[int], block: Block, layout: int) -> Te
     return result
 
 
-def to_grid(scale: Tensor, shape: Sequence[int], block: Block) -> Tensor:
-    """The fp32 grid of an operand of `shape`, from scales in any layout."""
-    if scale.ndim != len(shape):
+def to_grid(scale: Tensor, shape: Sequence[int], block: Block, layout: Layout) -> Tensor:
+    """The fp32 grid of an operand of `shape`: the inverse of `arrange`."""
+    if layout in FLAT:
         rows, cols = blocks.grid(shape, block)
         if scale.numel() == 0:
             return scale.new_ones((rows, cols), dtype=torch.float32)
-        layout = of(scale, block)
         if layout == SWIZZLED:
             scale = _unswizzled(scale, shape).reshape(_flat_grid(shape, SWIZZLED))
             scale = scale[:: max(block[0], 1), :: max(block[1] // 32, 1)]
@@ -95,17 +90,19 @@ def to_grid(scale: Tensor, shape: Sequence[int], block: Block) -> Tensor:
             scale = scale.view(_flat_grid(shape, layout))
             scale = scale.mT if layout == RUNS else scale
         scale = scale[:rows, :cols]
-    return powers(scale) if scale.dtype == torch.uint8 else scale
+    grid = powers(scale) if layout in (EXPONENTS, SWIZZLED) else scale
+    assert (grid.dtype, grid.ndim) == (torch.float32, len(shape)), "the scales have another layout"
+    return grid
 
 
 def join(
-    scales: Sequence[Tensor], shapes: Sequence[Sequence[int]], block: Block, dim: int
+    scales: Sequence[Tensor], shapes: Sequence[Sequence[int]], layout: Layout, dim: int
 ) -> Tensor:
-    """The scales of operands that are concatenated along `dim`, from their own in one layout.
+    """The scales of operands that are concatenated along `dim`, from their own.
 
     Along `dim`, each operand must have whole blocks, and in a flat layout whole multiples of 128.
     """
-    layout, tiles = of(scales[0], block), [[(n + 127) // 128 for n in shape] for shape in shapes]
+    tiles = [[(n + 127) // 128 for n in shape] for shape in shapes]
     if layout not in FLAT:
         return torch.cat(list(scales), dim)
     if layout == SWIZZLED:
@@ -129,7 +126,7 @@ def powers(exponents: Tensor) -> Tensor:
     return torch.where(exponents == 0xFF, torch.nan, (exponents.int() << 23).view(torch.float32))
 
 
-def _flat_grid(shape: Sequence[int], layout: int) -> tuple[int, int]:
+def _flat_grid(shape: Sequence[int], layout: Layout) -> tuple[int, int]:
     rows, depth = ((n + 127) // 128 for n in shape)
     if layout == ROWS:
         return blocks.round_up(shape[0], 16), 1

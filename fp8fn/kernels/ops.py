@@ -11,8 +11,9 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from fp8fn.kernels import blocks, layouts, scales
+from fp8fn.kernels import blocks, scales
 from fp8fn.kernels.cast import emulation, reference, specs
+from fp8fn.kernels.cast.specs import Operand
 from fp8fn.kernels.formats import FORMATS, wide
 from fp8fn.kernels.gemm import bf16, cpu, vendor
 from fp8fn.kernels.targets import BF16_GEMM, STANDARD, TRITON_GEMM, target_of, tiles_hold
@@ -110,7 +111,7 @@ def cast_at(x: Tensor, scale: Tensor, dtype: torch.dtype, block: list[int]) -> T
 @operator(lambda data, scale, block, dtype: data.new_empty(data.shape, dtype=dtype))
 def decode(data: Tensor, scale: Tensor, block: list[int], dtype: torch.dtype) -> Tensor:
     """data * scale in `dtype`. A finite value that rounding pushed past its range saturates."""
-    values = emulation.decode(data, layouts.to_grid(scale, data.shape, tuple(block)), tuple(block))
+    values = emulation.decode(data, scale, tuple(block))
     top = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
     values.clamp_(-top, top)
     if data.dtype == torch.float8_e5m2:  # the one format with infinities, which must stay
@@ -140,10 +141,7 @@ def observations(amax: Tensor, others: list[Tensor], formats: list[int]) -> list
     return [scales.observe(x, dtype) for x, dtype in zip(amaxes, dtypes, strict=True)]
 
 
-def _fake_matmul(
-    a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor | None, extents: list[int],
-    gemm: str | None, out_dtype: torch.dtype, fast_accum: bool,
-) -> Tensor:  # fmt: skip
+def _fake_matmul(a: Tensor, b: Tensor, out_dtype: torch.dtype, *_: object) -> Tensor:
     return a.new_empty((a.shape[0], b.shape[0]), dtype=out_dtype)
 
 
@@ -151,33 +149,32 @@ def _fake_matmul(
 def matmul(
     a: Tensor,
     b: Tensor,
+    out_dtype: torch.dtype,
     scale_a: Tensor | None,
     scale_b: Tensor | None,
+    layout_a: str | None,
+    layout_b: str | None,
     extents: list[int],
     gemm: str | None,
-    out_dtype: torch.dtype,
     fast_accum: bool,
 ) -> Tensor:
     """A [M, K] times the transpose of B [N, K], by `gemm` or else in fp32.
 
     An operand without scales holds its values as they are. `extents` is A's block, then B's.
     """
-    block_a, block_b = tuple(extents[:2]), tuple(extents[2:])
+    left = Operand(a, scale_a, layout_a), tuple(extents[:2])
+    right = Operand(b, scale_b, layout_b), tuple(extents[2:])
     if gemm is not None:
         if a.numel() == 0 or b.numel() == 0:
             return a.new_zeros((len(a), len(b)), dtype=out_dtype)
-        assert scale_a is not None
-        assert scale_b is not None
-        operands = (a, scale_a, block_a), (b, scale_b, block_b)
         if gemm == TRITON_GEMM:
             from fp8fn.kernels.triton import gemm as triton_gemm
 
-            return triton_gemm.matmul(*operands, out_dtype)
+            return triton_gemm.matmul(*left, *right, out_dtype)
         if gemm == BF16_GEMM:
-            return bf16.matmul(*operands, out_dtype)
-        return vendor.matmul(*operands, gemm, out_dtype, fast_accum)
-    a = a if scale_a is None else emulation.decode_matrix(a, scale_a, block_a)
-    b = b if scale_b is None else emulation.decode_matrix(b, scale_b, block_b)
+            return bf16.matmul(*left, *right, out_dtype)
+        return vendor.matmul(*left, *right, gemm, out_dtype, fast_accum)
+    a, b = emulation.values_of(*left), emulation.values_of(*right)
     if cpu.suits_onednn(a, b):
         return cpu.matmul(a, b).to(out_dtype)
     # Without bf16 instructions, a CPU multiplies 16-bit floats about 100 times slower than fp32.

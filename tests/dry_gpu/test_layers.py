@@ -79,7 +79,7 @@ def test_a_later_call_passes_the_addresses_that_triton_would():
             casts = prepare_by_triton(
                 weights, spec, None, [None] * 2, later=spec, join=Join(0, True, False)
             )
-        storages = [x.untyped_storage() for x in (*weights, *casts[0].straight, casts[0].amax)]
+        storages = [x.untyped_storage() for x in (*weights, *casts[0].straight[:2], casts[0].amax)]
         bases = [range(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
         seen.append(
             [relative((*call.args[:3], *call.args[9:]), bases) for call in start.call_args_list]

@@ -1,4 +1,4 @@
-"""The fast CPU casts, eager and as Inductor compiles them, against their torch twin."""
+"""The fast CPU casts, eager and as Inductor compiles them, against their reference."""
 
 import pytest
 import torch

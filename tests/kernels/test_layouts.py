@@ -27,8 +27,7 @@ def test_each_layout_tells_what_it_is_and_gives_its_grid_back(layout, block, sha
     grid = 2.0 ** torch.randint(-126, 120, blocks.grid(shape, block))
     grid.view(-1)[1:2] = math.nan
     scale = layouts.arrange(grid, shape, block, layout)
-    assert layouts.of(scale, block) == layout
-    assert_same(layouts.to_grid(scale, shape, block), grid)
+    assert_same(layouts.to_grid(scale, shape, block, layout), grid)
 
 
 @pytest.mark.filterwarnings("ignore:fp8fn")

@@ -1,4 +1,4 @@
-"""The Triton kernels against their torch twin, bit for bit: on the GPU, or in the interpreter."""
+"""The Triton kernels against their references, bit for bit: on the GPU, or in the interpreter."""
 
 import math
 
@@ -53,7 +53,9 @@ def spec_in(cast, layout):
     return spec
 
 
-def assert_matches_twin(x, dtype, power_of_two, wanted, bins=None, amax=None, layout=(0, 0)):
+def assert_matches_reference(
+    x, dtype, power_of_two, wanted, bins=None, amax=None, layout=(None, None)
+):
     """`wanted` has a block for row-major data and one for column-major data."""
     casts = [block and Cast(dtype, block, power_of_two) for block in wanted]
     casts[1] = casts[1] and casts[1].transposed
@@ -63,18 +65,18 @@ def assert_matches_twin(x, dtype, power_of_two, wanted, bins=None, amax=None, la
     for operand, matrix, spec in zip(operands, (x.cpu(), x.cpu().mT), specs, strict=True):
         if spec is None:
             continue
-        (data, scale), how = operand, spec.cast
-        twin = reference.cast(matrix, how, bins if bins is None else bins.cpu())
+        (data, scale, _), how = operand, spec.cast
+        expected = reference.cast(matrix, how, bins if bins is None else bins.cpu())
         assert data.is_contiguous()
-        assert torch.equal(bits(data), bits(twin[0]))
+        assert torch.equal(bits(data), bits(expected[0]))
         if spec.layout in layouts.FLAT:
             values = scale if scale.dtype == torch.float32 else layouts.powers(scale)
             assert values.isfinite().all() or not x.isfinite().all()  # in the padding too
-        scale = layouts.to_grid(scale, matrix.shape, how.block)
-        assert scale.shape == twin[1].shape
-        assert torch.equal(bits(scale), bits(twin[1]))
+        scale = operand.grid(how.block)
+        assert scale.shape == expected[1].shape
+        assert torch.equal(bits(scale), bits(expected[1]))
         if how.block == TENSOR:
-            assert torch.equal(bits(found), bits(twin[2]))
+            assert torch.equal(bits(found), bits(expected[2]))
 
 
 @pytest.fixture(params=["rounding in fp32", "native conversion"])
@@ -91,7 +93,7 @@ def either_conversion(request, monkeypatch, device):
 def test_ragged_shapes(wanted, source, dtype, power_of_two, device):
     for shape in [(1, 1), (3, 200), (130, 70)]:
         x = torch.randn(shape) * torch.randn(shape).mul(2).exp()
-        assert_matches_twin(x.to(device, source), dtype, power_of_two, wanted)
+        assert_matches_reference(x.to(device, source), dtype, power_of_two, wanted)
 
 
 @pytest.mark.slow
@@ -99,8 +101,8 @@ def test_ragged_shapes(wanted, source, dtype, power_of_two, device):
 @pytest.mark.parametrize("source", [torch.bfloat16, torch.float16])
 def test_every_16_bit_value(dtype, source, device, either_conversion):
     x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(source).view(256, 256).to(device)
-    assert_matches_twin(x, dtype, True, (TENSOR, TENSOR), bins_at(0, device))
-    assert_matches_twin(x, dtype, False, (ROW, COLUMN))
+    assert_matches_reference(x, dtype, True, (TENSOR, TENSOR), bins_at(0, device))
+    assert_matches_reference(x, dtype, False, (ROW, COLUMN))
 
 
 @pytest.mark.slow
@@ -110,7 +112,7 @@ def test_every_16_bit_value(dtype, source, device, either_conversion):
 def test_extreme_values(wanted, power_of_two, value, device, either_conversion):
     x = torch.zeros(70, 70, device=device)
     x[66, 5] = value
-    assert_matches_twin(x, E4M3, power_of_two, wanted)
+    assert_matches_reference(x, E4M3, power_of_two, wanted)
 
 
 @pytest.mark.slow
@@ -118,15 +120,17 @@ def test_extreme_values(wanted, power_of_two, value, device, either_conversion):
 @pytest.mark.parametrize("exponent", [None, -12, 5])
 def test_delayed_scale_empty_or_warm(wanted, exponent, device):
     x = torch.randn(70, 130, device=device)
-    assert_matches_twin(x, E4M3, True, wanted, bins_at(exponent, device))
-    assert_matches_twin(x, E4M3, True, wanted, bins_at(exponent, device), x.abs().amax().view(1, 1))
+    assert_matches_reference(x, E4M3, True, wanted, bins_at(exponent, device))
+    assert_matches_reference(
+        x, E4M3, True, wanted, bins_at(exponent, device), x.abs().amax().view(1, 1)
+    )
 
 
 def test_empty_state_is_measured_by_fewer_programs_than_tiles(device, monkeypatch):
     monkeypatch.setattr(triton_casts, "_IDLE_PROGRAMS", 2)
     x = torch.randn(70, 130, device=device)
     x[69, 129] = 1000
-    assert_matches_twin(x, E4M3, True, (TENSOR, None), bins_at(None, device))
+    assert_matches_reference(x, E4M3, True, (TENSOR, None), bins_at(None, device))
 
 
 @pytest.mark.parametrize("dtype", [E4M3, E5M2])
@@ -141,7 +145,7 @@ def test_observation(dtype, device):
 def test_views_and_broadcasts(device):
     x = torch.randn(80, 140, device=device)
     for view in (x.mT, x[::2], x[3:, 5:99], x[:, ::2], x[:1].expand(9, -1), x[0, 0].expand(4, 4)):
-        assert_matches_twin(view, E4M3, True, (ROW, COLUMN))
+        assert_matches_reference(view, E4M3, True, (ROW, COLUMN))
 
 
 @pytest.mark.slow
@@ -152,9 +156,9 @@ def test_blocks_in_each_layout(wanted, layout, candidate, device, monkeypatch):
     monkeypatch.setattr(torch, "empty_strided", lambda *a, **k: poisoned(empty(*a, **k)))
     for shape in [(1, 1), (128, 256), (150, 290)]:
         x = (torch.randn(shape) * torch.randn(shape).mul(4).exp()).to(device, torch.bfloat16)
-        assert_matches_twin(x, E4M3, True, wanted, layout=layout)
+        assert_matches_reference(x, E4M3, True, wanted, layout=layout)
     x[3, 5], x[149, 289], x[64:128, 128:] = math.inf, math.nan, 0
-    assert_matches_twin(x, E4M3, True, wanted, layout=layout)
+    assert_matches_reference(x, E4M3, True, wanted, layout=layout)
 
 
 def poisoned(x):
@@ -166,16 +170,16 @@ def poisoned(x):
 @pytest.mark.parametrize("wanted", [((1, 128), (128, 1)), ((1, 256), (32, -1))])
 def test_blocks_with_any_scale_and_a_given_amax(wanted, device):
     x = torch.randn(70, 300, device=device)
-    assert_matches_twin(x, E5M2, False, wanted)
+    assert_matches_reference(x, E5M2, False, wanted)
     amax = ops.amax(x, list(wanted[0]), True)
-    assert_matches_twin(x, E4M3, False, (wanted[0], None), amax=amax)
+    assert_matches_reference(x, E4M3, False, (wanted[0], None), amax=amax)
 
 
 def test_powers_of_two_change_exactly_at_the_largest_value(device):
     edges = torch.tensor([[448.0], [57344.0]]) * 2.0 ** torch.arange(-140, 110, 7)
     x = torch.cat([edges.nextafter(edges * k) for k in (0, 1, 2)]).view(-1, 1).to(device)
     for dtype in (E4M3, E5M2):
-        assert_matches_twin(x, dtype, True, (ROW, None))
+        assert_matches_reference(x, dtype, True, (ROW, None))
 
 
 def test_offsets_beyond_32_bits(device, tmp_path):
@@ -186,4 +190,4 @@ def test_offsets_beyond_32_bits(device, tmp_path):
     else:
         storage = torch.empty(size, dtype=torch.bfloat16, device=device)
     x = storage.as_strided((3, 40), (2**30 + 2**24, 1)).copy_(torch.randn(3, 40))
-    assert_matches_twin(x, E4M3, True, (ROW, COLUMN))
+    assert_matches_reference(x, E4M3, True, (ROW, COLUMN))

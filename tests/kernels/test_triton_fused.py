@@ -103,7 +103,7 @@ def test_a_part_is_cast_with_the_amax_of_the_whole(device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "sm"), [("delayed", 90), ("blockwise", 90), ("mxfp8", 89)])
-def test_each_candidate_matches_its_twin_on_values_that_are_not_finite(
+def test_each_candidate_matches_its_reference_on_values_that_are_not_finite(
     recipe, sm, device, monkeypatch
 ):
     monkeypatch.setattr("fp8fn._layers.check_kernels._RAGGED", (5, 131, 7))

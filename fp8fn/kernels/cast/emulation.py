@@ -10,8 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fp8fn.kernels import blocks, layouts, scales
+from fp8fn.kernels import blocks, scales
 from fp8fn.kernels.blocks import Block
+from fp8fn.kernels.cast.specs import Operand
 from fp8fn.kernels.formats import FORMATS, FP32_EXPONENT, Cast
 
 # An e4m3 value times this has the fp16 bits of the same exponent and mantissa fields.
@@ -51,12 +52,14 @@ def decode(data: Tensor, scale: Tensor, block: Block) -> Tensor:
     return blocks.untile(values, data.shape)
 
 
-def decode_matrix(data: Tensor, scale: Tensor, block: Block) -> Tensor:
-    """`decode` that keeps a column-major matrix column-major, which saves a transposition."""
-    scale = layouts.to_grid(scale, data.shape, block)
+def values_of(operand: Operand, block: Block) -> Tensor:
+    """The operand decoded. A column-major one stays column-major, which saves a transposition."""
+    if operand.scale is None:
+        return operand.data
+    data, grid = operand.data, operand.grid(block)
     if data.is_contiguous():
-        return decode(data, scale, block)
-    return decode(data.mT, scale.mT, block[::-1]).mT
+        return decode(data, grid, block)
+    return decode(data.mT, grid.mT, block[::-1]).mT
 
 
 def _round_(values: Tensor, dtype: torch.dtype) -> Tensor:

@@ -83,7 +83,7 @@ class Gated(NamedTuple):
 
     def after(self, earlier: Tensor) -> "Gated":
         """The same, or a compiled graph would make the product in forward already, and keep it."""
-        data, scale = self.gate
+        data, scale, _ = self.gate  # a grid
         if scale is None:
             return self._replace(gate=Operand(ops.after(data, earlier)))
         return self._replace(gate=Operand(data, ops.after(scale, earlier)))
@@ -93,10 +93,10 @@ class Gated(NamedTuple):
         in_runs = self.kept_as is None or self.kept_as.cast.block == _RUN
         if not (in_runs and by_triton(self.gate.data, *specs)):
             return []
-        return [tensor for tensor in (*self.gate, *self.up) if tensor is not None]
+        return [tensor for tensor in (*self.gate[:2], *self.up[:2]) if tensor is not None]
 
     def _decode(self, operand: Operand, earlier: Tensor) -> Tensor:
-        data, scale = operand
+        data, scale, _ = operand
         if self.kept_as is None or scale is None:
             return data.float()
         if fusible.supports(data, data.dtype, self.kept_as.cast.block):

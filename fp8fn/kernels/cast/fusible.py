@@ -98,7 +98,7 @@ def decode(data: Tensor, scale: Tensor, after: Tensor) -> Tensor:
 def matmul(a: Tensor, b: Tensor, out_dtype: torch.dtype) -> Tensor:
     """fp32 A [M, K] times the transpose of fp32 B [N, K], into a buffer that Inductor reuses."""
     if cpu.suits_onednn(a, b):
-        return ops.matmul(a, b, None, None, [], None, out_dtype, False)
+        return ops.matmul(a, b, out_dtype, None, None, None, None, [], None, False)
     with torch.autocast("cpu", enabled=False):
         return (a @ b.mT).to(out_dtype)
 

@@ -151,11 +151,11 @@ def _casts(spec: CastSpec, index: int, made: Sequence[Any], amax: Tensor | None)
     first = second = None
     if straight:
         data, scale = made[0]
-        first = Operand(data, scale if straight.stored else None)
+        first = Operand(data, scale if straight.stored else None, straight.layout)
     if transposed:
         data, scale = made[-1]
-        scale = scale.mT if scale.ndim == 2 else scale
-        second = Operand(data.mT, scale if transposed.stored else None)
+        scale = scale if transposed.layout in layouts.FLAT else scale.mT
+        second = Operand(data.mT, scale if transposed.stored else None, transposed.layout)
     return Casts(first, second, amax)
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from fp8fn.kernels import layouts, ops
+from fp8fn.kernels import ops
 from fp8fn.kernels.blocks import Block
 from fp8fn.kernels.cast.prepare import by_triton, prepare, prepare_by_triton
 from fp8fn.kernels.cast.specs import Operand, OperandSpec
@@ -13,14 +13,13 @@ def recast(
     operand: Operand, block: Block, spec: OperandSpec | None, *, transposed: bool
 ) -> Operand:
     """What `prepare` makes of the values of `operand`, or of their transpose, for `spec`."""
-    data, scale = operand
-    assert scale is not None
+    data, grid = operand.data, operand.grid(block)
     straight, mirrored = (None, spec) if transposed else (spec, None)
     if data.dtype in STANDARD and by_triton(data, spec):
-        grid, source = layouts.to_grid(scale, data.shape, block), "decoded {} {}".format(*block)
+        source = "decoded {} {}".format(*block)
         (casts,) = prepare_by_triton((data, grid), straight, mirrored, [None], source=source)
     else:
-        values = ops.decode(data, scale, list(block), torch.float32)
+        values = ops.decode(data, grid, list(block), torch.float32)
         if spec is None:
             return Operand(values.mT if transposed else values)
         casts = prepare(values, straight, mirrored)
@@ -31,9 +30,7 @@ def recast(
 
 def transpose(operand: Operand, made_for: OperandSpec, spec: OperandSpec) -> Operand:
     """The transpose of an FP8 operand. If its blocks do not serve `spec`, it is cast again."""
-    (data, scale), block = operand, made_for.cast.block
-    assert scale is not None
+    block = made_for.cast.block
     if spec.cast.block != block[::-1]:
         return recast(operand, block, spec, transposed=True)
-    grid = scale if scale.ndim == 2 else layouts.to_grid(scale, data.shape, block)
-    return Operand(data.mT, grid.mT)
+    return Operand(operand.data.mT, operand.grid(block).mT)

@@ -13,17 +13,24 @@ from torch import Tensor
 from fp8fn.kernels import blocks, layouts
 from fp8fn.kernels.blocks import Block
 from fp8fn.kernels.formats import Cast
+from fp8fn.kernels.layouts import Layout
 from fp8fn.kernels.targets import STANDARD, TILE, tiles_hold
 
 
 class Operand(NamedTuple):
     """A matrix as a matmul reads it. Without `scale`, `data` holds the values themselves.
 
-    `scale` is in any of the `layouts`. `layouts.to_grid` gives the plain fp32 grid.
+    `layout` says how the scales lie in memory.
     """
 
     data: Tensor
     scale: Tensor | None = None
+    layout: Layout = layouts.GRID
+
+    def grid(self, block: Block) -> Tensor:
+        """The scales as a plain fp32 grid."""
+        assert self.scale is not None
+        return layouts.to_grid(self.scale, self.data.shape, block, self.layout)
 
 
 class Casts(NamedTuple):
@@ -50,7 +57,7 @@ class OperandSpec:
     compact: bool = False
 
     @property
-    def layout(self) -> int:
+    def layout(self) -> Layout:
         if not (self.compact and self.stored):
             return layouts.GRID
         return layouts.choose(self.cast, self.gemm_block if self.vendor else None)
@@ -81,7 +88,7 @@ class Side(NamedTuple):
     cast: Cast
     stored: bool
     column_major: bool
-    layout: int
+    layout: Layout
     joined: bool
 
     @property

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from fp8fn.kernels import blocks, layouts
+from fp8fn.kernels import blocks
 from fp8fn.kernels.blocks import Block
+from fp8fn.kernels.cast.specs import Operand
 from fp8fn.kernels.formats import Cast
 
 
@@ -14,10 +15,10 @@ def is_exact(cast: Cast) -> bool:
 
 
 def matmul(
-    a: tuple[Tensor, Tensor, Block], b: tuple[Tensor, Tensor, Block], out_dtype: torch.dtype
+    a: Operand, block_a: Block, b: Operand, block_b: Block, out_dtype: torch.dtype
 ) -> Tensor:
-    """A [M, K] times the transpose of B [N, K], each given as data, scales and their block."""
-    (x, of_rows), (y, of_columns) = _widened(*a), _widened(*b)
+    """A [M, K] times the transpose of B [N, K]."""
+    (x, of_rows), (y, of_columns) = _widened(a, block_a), _widened(b, block_b)
     with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
         out = x.float() @ y.float().mT if x.is_cpu else torch.mm(x, y.mT, out_dtype=torch.float32)
     if of_rows is not None:
@@ -27,10 +28,10 @@ def matmul(
     return out.to(out_dtype)
 
 
-def _widened(data: Tensor, scale: Tensor, block: Block) -> tuple[Tensor, Tensor | None]:
+def _widened(operand: Operand, block: Block) -> tuple[Tensor, Tensor | None]:
     """The operand in bf16, and the scale of each row if that is still to be applied."""
-    grid, values = layouts.to_grid(scale, data.shape, block), data.to(torch.bfloat16)
+    grid, values = operand.grid(block), operand.data.to(torch.bfloat16)
     if block[1] == -1:
-        return values, blocks.regrid(grid, block, blocks.ROW, data.shape)
+        return values, blocks.regrid(grid, block, blocks.ROW, values.shape)
     tiles = blocks.tile(values, block).mul_(blocks.over_tiles(grid))
-    return blocks.untile(tiles, data.shape), None
+    return blocks.untile(tiles, values.shape), None

@@ -43,7 +43,9 @@ class Matmul:
                 return fusible.matmul(a.data, b.data, out_dtype)
         extents = [*self.a.cast.block, *self.b.cast.block] if self.a and self.b else []
         dtype = self.result_dtype or out_dtype
-        out = ops.matmul(a.data, b.data, a.scale, b.scale, extents, kernel, dtype, fast_accum)
+        out = ops.matmul(
+            a.data, b.data, dtype, a.scale, b.scale, a.layout, b.layout, extents, kernel, fast_accum
+        )
         return out if dtype == out_dtype else out.to(out_dtype)
 
     def can_join(self, dim: str, sizes: Sequence[int]) -> bool:
@@ -78,10 +80,10 @@ def choose(
 
 def join(operands: Sequence[Operand], spec: OperandSpec, dim: int) -> Operand:
     """The operands concatenated along `dim`, where `Matmul.can_join` allows it."""
-    shapes = [data.shape for data, _ in operands]
-    data = torch.cat([data.view(torch.uint8) for data, _ in operands], dim).view(spec.cast.dtype)
-    scales = [scale for _, scale in operands if scale is not None]
-    return Operand(data, layouts.join(scales, shapes, spec.cast.block, dim))
+    datas, scales, (layout, *others) = zip(*operands, strict=True)
+    assert all(other == layout for other in others)
+    data = torch.cat([x.view(torch.uint8) for x in datas], dim).view(spec.cast.dtype)
+    return Operand(data, layouts.join(scales, [x.shape for x in datas], layout, dim), layout)
 
 
 def warn_if_emulated(target: Target, matmul: Matmul) -> None:
@@ -100,9 +102,7 @@ def _warn_once(reason: str, dtype: str) -> None:
 
 
 def _decode_if_fusible(operand: Operand, spec: OperandSpec, other: Tensor) -> Operand:
-    data, scale = operand
-    if scale is not None and fusible.supports(data, data.dtype, spec.cast.block):
-        return Operand(
-            fusible.decode(data, layouts.to_grid(scale, data.shape, spec.cast.block), other)
-        )
+    data, block = operand.data, spec.cast.block
+    if operand.scale is not None and fusible.supports(data, data.dtype, block):
+        return Operand(fusible.decode(data, operand.grid(block), other))
     return operand

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from fp8fn.kernels import blocks, layouts
 from fp8fn.kernels.blocks import Block, round_up
+from fp8fn.kernels.cast.specs import Operand
+from fp8fn.kernels.layouts import Layout
 from fp8fn.kernels.targets import GEMMS
 
 _SCALING = {
@@ -22,42 +24,46 @@ _SCALING = {
 
 
 def matmul(
-    a: tuple[Tensor, Tensor, Block],
-    b: tuple[Tensor, Tensor, Block],
+    a: Operand,
+    block_a: Block,
+    b: Operand,
+    block_b: Block,
     gemm: str,
     out_dtype: torch.dtype,
     fast_accum: bool,
 ) -> Tensor:
-    """A [M, K] times the transpose of B [N, K], each given as data, scales and their block."""
-    tensors = (*a[:2], *b[:2])
-    layout = tuple([(x.shape, x.stride(), x.dtype, x.storage_offset() % 16) for x in tensors])
-    views = _plan(layout, a[2], b[2], gemm)
+    """A [M, K] times the transpose of B [N, K]."""
+    tensors: Any = (a.data, a.scale, b.data, b.scale)
+    strided = tuple([(x.shape, x.stride(), x.dtype, x.storage_offset() % 16) for x in tensors])
+    views = _plan(strided, a.layout, block_a, b.layout, block_b, gemm)
     if views is None:
-        data_a, scale_a, data_b, scale_b = _arguments(a, b, gemm)
+        data_a, scale_a, data_b, scale_b = _arguments(a, block_a, b, block_b, gemm)
     else:
         data_a, scale_a, data_b, scale_b = (view(x) for view, x in zip(views, tensors, strict=True))
-    block_a, block_b = GEMMS[gemm]
+    scaling_a, scaling_b = (_SCALING[block] for block in GEMMS[gemm])
     swizzle = F.SwizzleType.SWIZZLE_32_4_4 if gemm == "mx" else None
     out = F.scaled_mm(
-        *(data_a, data_b, scale_a, _SCALING[block_a], scale_b, _SCALING[block_b]),
+        *(data_a, data_b, scale_a, scaling_a, scale_b, scaling_b),
         swizzle_a=swizzle,
         swizzle_b=swizzle,
         output_dtype=out_dtype,
         use_fast_accum=fast_accum and gemm in ("tensor", "row"),
     )
-    return out if views else out[: len(a[0]), : len(b[0])].contiguous()
+    return out if views else out[: len(a.data), : len(b.data)].contiguous()
 
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
-    layout: tuple[Any, ...], block_a: Block, block_b: Block, gemm: str
+    strided: Any, layout_a: Layout, block_a: Block, layout_b: Layout, block_b: Block, gemm: str
 ) -> list[Callable[[Tensor], Tensor]] | None:
     """How to view each tensor as the GEMM's argument, or None if one of them must be copied."""
     tensors = []
-    for shape, strides, dtype, offset in layout:
+    for shape, strides, dtype, offset in strided:
         room = torch.empty(2**40, dtype=dtype, device="meta")
         tensors.append(room.as_strided(shape, strides, offset))
-    wanted = _arguments((*tensors[:2], block_a), (*tensors[2:], block_b), gemm)  # type: ignore[arg-type]
+    data_a, scale_a, data_b, scale_b = tensors
+    a, b = Operand(data_a, scale_a, layout_a), Operand(data_b, scale_b, layout_b)
+    wanted = _arguments(a, block_a, b, block_b, gemm)
     pairs = list(zip(tensors, wanted, strict=True))
     if any(x.untyped_storage() is not view.untyped_storage() for x, view in pairs):
         return None
@@ -74,18 +80,18 @@ def _viewer(x: Tensor, view: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def _arguments(
-    a: tuple[Tensor, Tensor, Block], b: tuple[Tensor, Tensor, Block], gemm: str
+    a: Operand, block_a: Block, b: Operand, block_b: Block, gemm: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """A, its scales, the transpose of B, and its scales."""
-    (m, k), n = a[0].shape, b[0].shape[0]
-    block_a, block_b = GEMMS[gemm]
+    (m, k), n = a.data.shape, len(b.data)
+    gemm_a, gemm_b = GEMMS[gemm]
     multiple = 16 if gemm in ("tensor", "row") else 128
     depth = round_up(k, multiple)
     shape_a = (m if multiple == 16 else round_up(m, multiple), depth)
     shape_b = (round_up(n, multiple), depth)
-    scale_a, scale_b = _scales(*a, block_a, shape_a), _scales(*b, block_b, shape_b)
+    scale_a, scale_b = _scales(a, block_a, gemm_a, shape_a), _scales(b, block_b, gemm_b, shape_b)
     scale_b = scale_b.view(1, -1) if gemm == "row" else scale_b
-    return padded(a[0], shape_a), _aligned(scale_a), padded(b[0], shape_b).mT, _aligned(scale_b)
+    return padded(a.data, shape_a), _aligned(scale_a), padded(b.data, shape_b).mT, _aligned(scale_b)
 
 
 def _aligned(x: Tensor) -> Tensor:
@@ -105,18 +111,18 @@ def padded(data: Tensor, shape: tuple[int, int]) -> Tensor:
     return data
 
 
-def _scales(
-    data: Tensor, scale: Tensor, block: Block, gemm_block: Block, shape: tuple[int, int]
-) -> Tensor:
+def _scales(operand: Operand, block: Block, gemm_block: Block, shape: tuple[int, int]) -> Tensor:
     """The scales as the GEMM reads them for data that is padded to `shape`.
 
     For what `prepare` made for this GEMM, that is a view.
     """
+    data, scale, _ = operand
+    assert scale is not None
     if gemm_block == blocks.TENSOR or (block == blocks.ROW == gemm_block and shape[0] == len(data)):
         return scale.contiguous().view(-1).view(-1, 1)  # this sets the strides of dims of size 1
     layout = layouts.OF_GEMM[gemm_block]
-    if layouts.of(scale, block) != layout:
-        scale = layouts.arrange(layouts.to_grid(scale, data.shape, block), shape, block, layout)
+    if operand.layout != layout:
+        scale = layouts.arrange(operand.grid(block), shape, block, layout)
     if layout == layouts.SWIZZLED:
         return scale.view(torch.float8_e8m0fnu)
     if layout == layouts.ROWS:

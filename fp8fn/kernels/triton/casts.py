@@ -145,7 +145,8 @@ def _sinks(
             repeats = side != sides[0] and side.cast == sides[0].cast
             within = (*corner, *data.shape) if side.joined else None
             span = _span(side.cast.block, grids.get((i, side.cast.block)))
-            constants = map(tl.constexpr, (side.layout, side.column_major, repeats))
+            layout = layouts.ALL.index(side.layout)
+            constants = map(tl.constexpr, (layout, side.column_major, repeats))
             seen.append(tiles.Side(span, data.view(torch.uint8), bits, within, *constants))
         state, fmt = bins[i] if i < len(bins) else None, _format(sides[0].cast, device)
         sinks.append(tiles.Sink(tuple(seen), state, fmt, tl.constexpr(not spec.given)))

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fp8fn.kernels import layouts
 from fp8fn.kernels.blocks import Block, round_up
+from fp8fn.kernels.cast.specs import Operand
 from fp8fn.kernels.gemm import vendor
 from fp8fn.kernels.targets import TILE, target_of
 from fp8fn.kernels.triton import program
@@ -72,15 +73,15 @@ def gemm_kernel(
 
 
 def matmul(
-    a: tuple[Tensor, Tensor, Block], b: tuple[Tensor, Tensor, Block], out_dtype: torch.dtype
+    a: Operand, block_a: Block, b: Operand, block_b: Block, out_dtype: torch.dtype
 ) -> Tensor:
-    """A [M, K] times the transpose of B [N, K], each given as data, scales and their block."""
-    depth = round_up(a[0].shape[1], 16)  # or each byte would be loaded by itself
-    inputs = []
-    for data, scale, block in (a, b):
-        scale = scale if scale.ndim == 2 else layouts.to_grid(scale, data.shape, block)
-        inputs += [vendor.padded(data, (len(data), depth)), scale]
-    return program.run(_plan, (a[2], b[2], out_dtype), inputs)[0]
+    """A [M, K] times the transpose of B [N, K]."""
+    depth = round_up(a.data.shape[1], 16)  # or each byte would be loaded by itself
+    inputs: list[Any] = []
+    for x, block in (a, block_a), (b, block_b):
+        scale = x.grid(block) if x.layout in layouts.FLAT else x.scale
+        inputs += [vendor.padded(x.data, (len(x.data), depth)), scale]
+    return program.run(_plan, (block_a, block_b, out_dtype), inputs)[0]
 
 
 def _plan(static: Any, inputs: list[Tensor], device: torch.device) -> program.Blueprint:

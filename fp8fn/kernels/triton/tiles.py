@@ -21,7 +21,7 @@ _MAGNITUDE = tl.constexpr(0x7FFFFFFF)
 _INFINITY = tl.constexpr(0x7F800000)  # also the mask of the exponent
 _NAN = tl.constexpr(0x7FC00000)
 
-_EXPONENTS, _ROWS, _RUNS, _TILES, _ = map(tl.constexpr, (layouts.EXPONENTS, *layouts.FLAT))
+_GRID, _EXPONENTS, _ROWS, _RUNS, _TILES, _ = map(tl.constexpr, range(len(layouts.ALL)))
 
 
 class Span(NamedTuple):
@@ -266,7 +266,7 @@ def _store(side: Value, byte: Value, scale: Value, owned: Value, place: Value) -
     else:
         tl.store(side.data + r * cols + c, byte, mask=inside)
 
-    if side.LAYOUT < _EXPONENTS:
+    if side.LAYOUT == _GRID:
         tl.store(side.scale + at, scale, mask=owned)
     elif side.LAYOUT == _EXPONENTS:
         if side.span.ROWS < side.span.COLS:

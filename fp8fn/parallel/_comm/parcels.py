@@ -134,7 +134,7 @@ class Parcel:
         operand = dataclasses.replace(self, shard=wire.not_before(self.shard, earlier)).quantize()
         return [
             _to_bytes(layouts.exponents(x) if dtype == torch.uint8 else x, shape)
-            for x, (dtype, shape, _) in zip(operand, self._sections(), strict=False)
+            for x, (dtype, shape, _) in zip(operand[:2], self._sections(), strict=False)
             if x is not None
         ]
 

@@ -109,11 +109,11 @@ def _forward(
     spec, later = plan.forward.a, plan.grad_weight.b
     assert spec is not None
     whole, amax = gather_tokens(x, sharding, spec, bins)
-    saved = Operand(x.detach())  # which backward gathers again
+    saved: Any = Operand(x.detach())  # which backward gathers again
     if later and can_recast(spec, later):
         # Never None, even if unused: `remat` runs one traced graph with gradients and without.
         saved = transpose(whole, spec, later) if keep else whole
-        saved = Operand(*(t.detach() for t in saved if t is not None))
+        saved = Operand(saved.data.detach(), saved.scale.detach(), saved.layout)
     return (stand_in(x, sharding, torch.nan), Casts(whole, saved, amax)), {}
 
 

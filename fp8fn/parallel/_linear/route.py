@@ -218,7 +218,7 @@ def gather_tokens(
     block = spec.cast.block
     cast = dataclasses.replace(spec.cast, block=block[:1] * (shard.ndim - 1) + block[1:])
     parcel = Parcel(shard, tokens, dataclasses.replace(spec, cast=cast, stored=True), bins).agreed()
-    data, scale = parcel.start_gather()()
+    data, scale, _ = parcel.start_gather()()
     assert scale is not None
     amax = None if parcel.amax is None else parcel.amax.reshape(1, 1)
     return Operand(data.flatten(0, -2), scale.flatten(0, -2)), amax
