@@ -193,7 +193,7 @@ class _Quantize(PerExample):
         operand, _, amax = prepare(x, spec, None, bins, fuse=False)
         assert operand is not None
         observed = None if bins is None or amax is None else ops.observe(amax, how.dtype)
-        return carrier, *operand, observed
+        return carrier, operand.data, operand.scale, observed
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8fn._autodiff.functions import Final, PerExample, mark_constant
+from fp8fn._autodiff.custom_vjp import custom_vjp
 from fp8fn._checks import check_same_device
 from fp8fn._internals import in_graph
 from fp8fn.kernels.attention import tile
@@ -60,7 +60,8 @@ def attend(
         return F.scaled_dot_product_attention(
             q, k, v, is_causal=causal, scale=scale, enable_gqa=grouped
         )
-    return _Attention.apply(q, k, v, query_ids, key_ids, band_of(length, causal, window), scale)[0]
+    band = band_of(length, causal, window)
+    return _attention(([band.before, band.after], scale), q, k, v, query_ids, key_ids)
 
 
 def _is_fused(q: Tensor, k: Tensor, v: Tensor) -> bool:
@@ -71,41 +72,17 @@ def _is_fused(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return tile.choose(tile.target_for(q), q.dtype, q.shape[3], masked=False).name == "flash"
 
 
-class _Attention(PerExample):
-    """Returns the output and the log-sum-exp."""
-
-    @staticmethod
-    def forward(
-        q: Tensor, k: Tensor, v: Tensor, query_ids: Tensor | None, key_ids: Tensor | None,
-        band: Band, scale: float | None,
-    ) -> Any:  # fmt: skip
-        results = attend_whole(q, k, v, query_ids, key_ids, [band.before, band.after], scale)
-        return tuple(x.detach() for x in results)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        *tensors, ctx.band, ctx.scale = inputs
-        mark_constant(ctx, output[1:])
-        ctx.save_for_backward(*tensors, *output)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, _: Any) -> Any:
-        if grad is None:
-            return (None,) * 7
-        return *_Gradients.apply(ctx.band, ctx.scale, *ctx.saved_tensors, grad), *(None,) * 4
+def _forward(static: Any, wanted: Any, *inputs: Any) -> Any:
+    out, lse = (x.detach() for x in attend_whole(*inputs, *static))
+    return out, {"inputs": inputs, "out": out, "lse": lse}
 
 
-class _Gradients(Final):
-    """The gradients of q, k and v."""
+def _backward(static: Any, wanted: Any, grad: Tensor, inputs: Any, out: Tensor, lse: Tensor) -> Any:
+    grads = attend_whole_backward(*inputs, *static, out, lse, grad)  # type: ignore[call-arg]
+    return *(x.detach() for x in grads), None, None
 
-    @staticmethod
-    def forward(
-        band: Band, scale: float | None, q: Tensor, k: Tensor, v: Tensor, query_ids: Tensor | None,
-        key_ids: Tensor | None, out: Tensor, lse: Tensor, grad: Tensor,
-    ) -> Any:  # fmt: skip
-        reach = [band.before, band.after]
-        grads = attend_whole_backward(q, k, v, query_ids, key_ids, reach, scale, out, lse, grad)
-        return tuple(x.detach() for x in grads)
+
+_attention = custom_vjp(_forward, _backward)
 
 
 def band_of(length: int, causal: bool, window: int | None) -> Band:

@@ -88,7 +88,7 @@ def test_keeps_its_operands_its_output_and_the_log_sum_exp(masks):
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         out = fp8fn.attention(*qkv, **masks)
     known = {x.data_ptr() for x in (*qkv, out, DOCUMENTS)}
-    assert [x.shape for x in saved if x.data_ptr() not in known] == [(2, 4, 11, 1)]
+    assert [x.shape for x in saved if x.numel() and x.data_ptr() not in known] == [(2, 4, 11, 1)]
 
 
 @pytest.mark.parametrize("target", [targets.CPU, targets.nvidia(80), targets.amd("gfx942")])

@@ -79,7 +79,8 @@ class _GatherFp8(PerExample):
         observed = None
         if bins is not None and parcel.amax is not None:
             observed = ops.observe(parcel.amax, spec.cast.dtype)
-        return stand_in(x, sharding), *parcel.start_gather()(), observed
+        whole = parcel.start_gather()()
+        return stand_in(x, sharding), whole.data, whole.scale, observed
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
