@@ -191,6 +191,34 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return any(getattr(module, kind) for kind in kinds)
 
 
+def has_global_hooks() -> bool:
+    """Whether calling any module runs anything besides its `forward`."""
+    own = torch.nn.modules.module
+    forward = own._global_forward_hooks or own._global_forward_pre_hooks
+    return bool(forward or own._global_backward_hooks or own._global_backward_pre_hooks)
+
+
+class Movable(torch.nn.Module):
+    """A module whose `fp8_move` gets what `.to()` and its relatives do to each parameter."""
+
+    def fp8_move(self, convert: Callable[[Tensor], Tensor]) -> None:
+        pass
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self.fp8_move(fn)
+        return super()._apply(fn, recurse)
+
+
+def is_fsdp_managed(module: torch.nn.Module) -> bool:
+    """Whether FSDP shards any part of `module`."""
+    return any(getattr(part, "_is_fsdp_managed_module", False) for part in module.modules())
+
+
+def saved_tensor_hooks() -> Any:
+    """The hooks that get what autograd saves, as under a checkpoint, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
 def sees_arguments(module: torch.nn.Module) -> bool:
     """Whether a hook can change the arguments of `module`, or read its keyword arguments."""
     return bool(module._forward_pre_hooks) or has_keyword_hooks(module)

@@ -77,6 +77,11 @@ def mix_in(module: nn.Module, mixin: type, **attributes: Any) -> None:
     module.__class__ = _subclass(mixin, cast(type, type(module)))
 
 
+def mix_out(module: nn.Module, *mixins: type[Converted]) -> None:
+    """Undo `mix_in` for those of `mixins` that the module has."""
+    module.__class__ = _combined([cls for cls in _ancestry(type(module)) if cls not in mixins])
+
+
 class _Patched(Converted):
     patched_forward: Callable[..., Any]
 
@@ -97,5 +102,9 @@ def _ancestry(cls: type) -> list[type]:
     return [*_ancestry(base), mixin]
 
 
+def _combined(ancestry: list[type]) -> type:
+    return functools.reduce(lambda base, mixin: _subclass(mixin, base), ancestry)
+
+
 def _blank(ancestry: list[type]) -> Any:
-    return object.__new__(functools.reduce(lambda base, mixin: _subclass(mixin, base), ancestry))
+    return object.__new__(_combined(ancestry))

@@ -51,7 +51,7 @@ class FusedRmsNorm(Converted):
 def match_rms_norm(module: Any, selected: Selected) -> NormConfig | None:
     """A norm with hooks is left alone: one could change its result unseen, through `.data`."""
     weight = getattr(module, "weight", None)
-    if not isinstance(weight, nn.Parameter) or weight.ndim != 1 or not _is_unchanged(module):
+    if not isinstance(weight, nn.Parameter) or weight.ndim != 1 or not is_unchanged(module):
         return None
     if type(module).forward is nn.RMSNorm.forward:
         return NormConfig(module.eps, rounds_twice=False)
@@ -94,7 +94,7 @@ def convert_gated_mlp(module: nn.Module, config: MlpConfig) -> None:
     mix_in(module, FusedGatedMlp, fp8_config=config)
 
 
-def _is_unchanged(module: nn.Module) -> bool:
+def is_unchanged(module: nn.Module) -> bool:
     return not has_hooks(module) and "forward" not in vars(module)
 
 
@@ -109,8 +109,8 @@ def _swiglu(module: nn.Module) -> MlpConfig | None:
         or code is None
         or not {*code.co_names, *code.co_freevars} <= {*children, *_NAMESPACES}
         or "forward" in vars(module)
-        or not all(map(_is_unchanged, children.values()))
-        or not all(m in linears or type(m) is nn.SiLU or is_silu(m) for m in children.values())
+        or not all(map(is_unchanged, children.values()))
+        or not all(m in linears or is_silu(m) for m in children.values())
     ):
         return None
     try:

@@ -16,23 +16,23 @@ from fp8fn._layers.cross_entropy import IGNORED
 from fp8fn._layers.memo import Memo
 from fp8fn._layers.weights import linear_bins
 from fp8fn._model import precast
-from fp8fn._model.arguments import Params, check_filled, check_names, check_params
+from fp8fn._model.arguments import Params, State, check_filled, check_names, check_params
 from fp8fn._model.audit import Audit
 from fp8fn._model.blocks import Recomputed, compile_blocks
 from fp8fn._model.context import NO_CONTEXT, NO_INPUTS, Context, LayerInputs, mix_in
 from fp8fn._model.converters import convert
 from fp8fn._model.huggingface.loss import Labels, open_loss, plain_head, take_loss
 from fp8fn._model.huggingface.modules import disable_cache, has_dora
+from fp8fn._model.module_form import module_form
 from fp8fn._model.selection import Globs, Recipes, Selection, select
 from fp8fn._model.skeleton import Skeleton, real_buffers, weightless_copy
 from fp8fn._model.summary import summarize
 from fp8fn._names import join_name
 from fp8fn._quantized import Quantized, check_quantized, dequantize, quantize
 from fp8fn._recipe import Recipe, quantizes
-from fp8fn._state import Device, ScaleState, init_linear_state
+from fp8fn._state import Device, init_linear_state
 
 Tensors = dict[str, Tensor]
-State = dict[str, dict[str, ScaleState]]
 Inputs = dict[str, LayerInputs]
 
 
@@ -226,6 +226,45 @@ class Transformed:
         """`apply` with explicit buffers. Returns the result, and the buffers after the call."""
         kwargs = kwargs | {"fp8_weights": fp8_weights}
         return self._run(params, state, buffers, NO_CONTEXT, args, kwargs)
+
+    def to_module(
+        self,
+        params: Params | None = None,
+        state: State | None = None,
+        *,
+        group: torch.distributed.ProcessGroup | None = None,
+    ) -> Any:
+        """An instance of the module's own class whose layers run in FP8, for any training loop.
+
+        It has copies of `params` and `state`, by default those that `init` gives. A layer's
+        `Quantized` weight stays in FP8, and is frozen.
+
+        Delayed state advances after each step of a torch optimizer that trains the result, on the
+        observations of all ranks in `group`, by default the world. The result's `fp8_state` saves
+        and restores it.
+
+        >>> module = transform(nn.Sequential(nn.Linear(8, 2)), "delayed").to_module()
+        >>> module(torch.ones(5, 8)).sum().backward()
+        >>> torch.optim.SGD(module.parameters()).step()
+        >>> module.fp8_state.state_dict()["0"]["input"]
+        ScaleState(scale=2**-8, history=1024, margin=0)
+        """
+        params = self._params if params is None else params
+        state = self.init_state(device="cpu") if state is None else state
+        device = check_params(params, self._shapes, "to_module")
+        check_names("state", state, dict.fromkeys(self._delayed), "to_module")
+        check_filled("buffers", self.buffers, device, "to_module")
+        tensors = {name: x.to(device, copy=True) for name, x in self.buffers.items()}
+        stored, users = {}, Counter(self._slots.values())
+        layers = {key: name for name, key in self._weights.items() if users[key] == 1}
+        for key, x in params.items():
+            if isinstance(x, Quantized) and key in layers:
+                check_quantized("to_module", f"params[{key!r}]", x)
+                stored[layers[key]] = x
+            else:
+                values = dequantize(x).detach() if isinstance(x, Quantized) else x.detach().clone()
+                tensors[key] = nn.Parameter(values, requires_grad=key not in self.frozen)
+        return module_form(self._skeleton.modules[""], tensors, stored, state, group)
 
     def _loss(self, run: Callable[[Context], Any], labels: Labels) -> Tensor:
         if self._head is None:

@@ -65,7 +65,7 @@ def open_loss(module: nn.Module, head: str | None) -> None:
         mix_in(module.get_submodule(head), Head)
     for owner in [m for m in module.modules() if is_causal_lm(m) and has_loss_function(m)]:
         if "_loss_function" not in vars(owner):
-            mix_in(owner, _CausalLM)
+            mix_in(owner, CausalLM)
 
 
 class Head(Converted):
@@ -74,7 +74,7 @@ class Head(Converted):
         return super().forward(input) if replacement is None else replacement(self, input)
 
 
-class _CausalLM(Converted):
+class CausalLM(Converted):
     @property
     def loss_function(self) -> Any:
         from transformers import PreTrainedModel

@@ -30,7 +30,8 @@ def is_linear_forward(forward: Any) -> bool:
 
 def is_silu(module: nn.Module) -> bool:
     cls = type(module)
-    return (cls.__module__, cls.__name__) == ("transformers.activations", "SiLUActivation")
+    theirs = (cls.__module__, cls.__name__) == ("transformers.activations", "SiLUActivation")
+    return theirs or cls is nn.SiLU
 
 
 def is_llama_norm(module: nn.Module) -> bool:

@@ -190,6 +190,12 @@ class Parallelized(Transformed):
             labels = self._shard_sequence(labels, fill=ignore_index)
         return mean_cross_entropy(logits, labels, self._token_axes, *self._vocabulary, ignore_index)
 
+    def to_module(self, params: Any = None, state: Any = None, *, group: Any = None) -> Any:
+        raise NotImplementedError(
+            "to_module: a parallelized model has no module form. Call it on the result of "
+            "transform, and give that module to DistributedDataParallel or fully_shard."
+        )
+
     def quantize_frozen(self, params: Params) -> dict[str, Any]:
         """As for `transform`, on a mesh that shards no weight."""
         if self._sharded:

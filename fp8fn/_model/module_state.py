@@ -1,0 +1,176 @@
+"""Delayed scaling in the module form, where the training loop knows nothing of it.
+
+Each delayed layer holds its bins as leaves that require grad, so autograd sums the observations in
+their `.grad`, and a hook on all optimizers advances them. They are neither parameters nor buffers,
+which would be clipped, sharded, broadcast or converted to another dtype.
+"""
+
+import functools
+import warnings
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from optree import tree_map
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from fp8fn._internals import Movable, is_fsdp_managed
+from fp8fn._layers.weights import Weight, linear_bins
+from fp8fn._model.arguments import State, check_names
+from fp8fn._model.linear import Fp8Linear
+from fp8fn._state import LINEAR_TENSORS, ScaleState, update_state
+from fp8fn.kernels.scales import NON_FINITE_BIN
+
+_KEY = "fp8_state"  # in an optimizer's first parameter group, which distributed checkpoints keep
+
+# The modules that have delayed layers, with their process groups. All ranks have the same order.
+_modules = weakref.WeakKeyDictionary[nn.Module, dist.ProcessGroup | None]()
+
+
+class DelayedLinear(Movable, Fp8Linear):
+    """A layer that holds its own state, `fp8_scales`, whose leaves are `fp8_inputs.bins`."""
+
+    fp8_scales: dict[str, ScaleState]
+
+    def fp8_weight(self) -> Weight:
+        weight = super().fp8_weight()
+        if self.fp8_scales["input"].bins.device == weight.values.device:
+            return weight
+        # FSDP moves parameters without telling their module. The state follows at the next step.
+        bins: Any = tuple(x.to(weight.values.device) for x in weight.bins if x is not None)
+        return Weight(weight.values, bins, *weight[2:])
+
+    def fp8_device(self) -> torch.device:
+        return super().fp8_weight().values.device
+
+    def fp8_move(self, convert: Callable[[Tensor], Tensor]) -> None:
+        super().fp8_move(convert)
+        for x in _leaves([self]):
+            x.data = x.data.to(_holding(convert(x.new_empty(0)).device))
+            x.grad = None if x.grad is None else x.grad.to(x.device)
+
+    def fp8_load(self, where: str, scales: Any) -> None:
+        """Take a copy of `scales`, with no observations."""
+        name, recipe = f"state[{self.fp8_config.name!r}]", self.fp8_config.recipe
+        if any(x is not None and x.is_meta for x in linear_bins(where, name, recipe, scales)):
+            raise ValueError(f"{where}: {name} is on the meta device, and has no values.")
+        device = _holding(self.fp8_device())
+        own = tree_map(lambda x: x.detach().to(device, copy=True).requires_grad_(), scales)
+        bins = linear_bins(where, name, recipe, own)
+        vars(self).update(fp8_scales=own, fp8_inputs=self.fp8_inputs._replace(bins=bins))
+
+
+def _holding(device: torch.device) -> torch.device:
+    """The state keeps its values while the weights are on meta: no `state_dict` brings it back."""
+    return torch.device("cpu") if device.type == "meta" else device
+
+
+def _leaves(layers: list[DelayedLinear]) -> list[Tensor]:
+    return [layer.fp8_scales[name].bins for layer in layers for name in LINEAR_TENSORS]
+
+
+class ModuleState:
+    """The `fp8_state` of a module from `to_module`."""
+
+    def __init__(self, module: nn.Module, group: dist.ProcessGroup | None, delayed: bool) -> None:
+        # Weak, so that dropping the module frees its weights at once.
+        self._module: Callable[[], Any] = weakref.ref(module)
+        self._options = group, delayed
+        if delayed:
+            _modules[module] = group
+            _watch_optimizers()
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return ModuleState, (self._module(), *self._options)
+
+    def state_dict(self) -> State:
+        """A copy of the scale state, as `apply` and `to_module` take it."""
+        state: Any = {layer.fp8_config.name: layer.fp8_scales for layer in self._layers()}
+        return cast(State, tree_map(lambda bins: bins.detach().clone(), state))
+
+    def load_state_dict(self, state: State) -> None:
+        """Take a copy of `state`, and drop the observations since the last step."""
+        layers = self._layers()
+        check_names("state", state, {x.fp8_config.name: x for x in layers}, "load_state_dict")
+        for layer in layers:
+            layer.fp8_load("load_state_dict", state[layer.fp8_config.name])
+
+    def save_with(self, optimizer: Optimizer) -> None:
+        """Make the optimizer's `state_dict` and `load_state_dict` carry the scale state too."""
+
+        def save(_: Optimizer, saved: dict[str, Any]) -> None:
+            saved["param_groups"][0][_KEY] = self.state_dict()
+
+        def load(_: Optimizer) -> None:
+            if _KEY in optimizer.param_groups[0]:
+                self.load_state_dict(optimizer.param_groups[0].pop(_KEY))
+            else:
+                warnings.warn("load_state_dict: this checkpoint has no scale state.", stacklevel=4)
+
+        if self._layers():
+            optimizer.register_state_dict_post_hook(save)
+            optimizer.register_load_state_dict_post_hook(load)
+
+    def _layers(self) -> list[DelayedLinear]:
+        if (module := self._module()) is None:
+            raise ReferenceError("fp8_state: its module is gone. Keep the result of to_module.")
+        return _layers(module)
+
+
+def _layers(module: nn.Module) -> list[DelayedLinear]:
+    """Found anew each time, since PEFT moves layers and copies them."""
+    return [layer for layer in module.modules() if isinstance(layer, DelayedLinear)]
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
+
+
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    for module, group in list(_modules.items()):
+        trained = {id(param) for param in module.parameters() if param.requires_grad}
+        stepped = (id(param) for each in optimizer.param_groups for param in each["params"])
+        if not trained or not trained.isdisjoint(stepped):
+            # GradScaler tells a fused optimizer of an overflow, and skips any other's step itself.
+            _advance(_layers(module), group, getattr(optimizer, "found_inf", None))
+
+
+def _advance(
+    layers: list[DelayedLinear], group: dist.ProcessGroup | None, overflow: Tensor | None
+) -> None:
+    """`update_state` with the observations of all ranks, unless one of those is not finite."""
+    leaves = _leaves(layers)
+    if all(x.grad is None for x in leaves):  # as after another optimizer of the same module
+        return
+    device = layers[0].fp8_device()
+    counts = torch.stack(
+        [(torch.zeros_like(x) if x.grad is None else x.grad).to(device) for x in leaves]
+    )
+    if overflow is not None:
+        counts[:, NON_FINITE_BIN] += overflow.to(device)
+    if dist.is_initialized():
+        dist.all_reduce(counts, group=group)
+    counts *= ~counts[:, NON_FINITE_BIN].any()
+    states = [layer.fp8_scales[name] for layer in layers for name in LINEAR_TENSORS]
+    observed = [replace(state, bins=row) for state, row in zip(states, counts, strict=True)]
+    updated = iter(update_state([replace(s, bins=s.bins.to(device)) for s in states], observed))
+    for layer in layers:
+        home = layer.fp8_device()
+        for x in _leaves([layer]):
+            x.grad, x.data = None, next(updated).bins.to(home)
+
+
+def follow_zero_grad(*_: Any) -> None:
+    """A forward hook that drops the observations of modules whose gradients have been dropped."""
+    for module in [] if torch.compiler.is_compiling() else list(_modules):
+        grads = [param.grad for param in module.parameters() if param.requires_grad]
+        # FSDP keeps gradients out of sight until it reduces them.
+        if grads and all(grad is None for grad in grads) and not is_fsdp_managed(module):
+            for x in _leaves(_layers(module)):
+                x.grad = None
