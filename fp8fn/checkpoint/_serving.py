@@ -11,6 +11,7 @@ from fp8fn._model import selection
 from fp8fn._model.linear import is_linear
 from fp8fn._model.selection import Globs
 from fp8fn._quantized import quantize
+from fp8fn._text import printable
 
 FINE_GRAINED, COMPRESSED = "fine-grained", "compressed-tensors"
 
@@ -60,7 +61,7 @@ def choose_layers(model: Any, format: str, skip: Globs) -> tuple[list[str], dict
         examples = some([f"{name!r} ({why})" for name, why in reasons.items()], 2)
         raise ValueError(
             f"export: as {format}, no layer of {type(model).__name__} would be in FP8: "
-            f"{examples}. Use another format."
+            f"{printable(examples)}. Use another format."
         )
     in_fp8 = [f"{name}.weight" for name, why in reasons.items() if not why]
     return in_fp8, {name: why for name, why in reasons.items() if why}
