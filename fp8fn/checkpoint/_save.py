@@ -15,7 +15,7 @@ from fp8fn.checkpoint._leaves import NamedLeaves
 from fp8fn.checkpoint._manifest import Json, StrPath
 from fp8fn.checkpoint._ranks import Ranks, position
 from fp8fn.parallel._sharding.shard import region, whole_shapes
-from fp8fn.parallel._sharding.specs import omitted
+from fp8fn.parallel._sharding.specs import replicated_axes
 
 Shapes = dict[str, list[int]]
 
@@ -104,7 +104,7 @@ def _write(folder: Path, flat: NamedLeaves, shapes: Shapes, ranks: Ranks) -> Jso
         elif x.numel() == 0:
             continue
         shards[name] = {"offset": offset, "shape": list(x.shape)}
-        replica, replicas = position(omitted(leaf.layout, ranks.axes))
+        replica, replicas = position(replicated_axes(leaf.layout, ranks.axes))
         if replica == turn % replicas or x.numel() == 0:  # replicas take turns
             mine[name] = x
         else:

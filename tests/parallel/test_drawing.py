@@ -18,7 +18,7 @@ CASES = [
 
 
 def cells(figure):
-    """Each drawn rank's shape, and its piece's first index along the dims that are drawn."""
+    """Each drawn rank's shape, and its local's first index along the dims that are drawn."""
     found = {}
     for axes in figure.axes:
         for text in axes.texts:
@@ -40,14 +40,14 @@ def numbered(shape):
 @pytest.mark.slow
 @pytest.mark.ranks
 def test_the_picture_agrees_with_shard():
-    def pieces():
+    def shards():
         mesh = make_mesh(dp=2, tp=2)
         return [shard(numbered(shape), spec, mesh) for shape, spec in CASES]
 
-    for (shape, spec), *held in zip(CASES, *on_ranks(4, pieces), strict=True):
+    for (shape, spec), *held in zip(CASES, *on_ranks(4, shards), strict=True):
         figure = plot_pieces(shape, spec, {"dp": 2, "tp": 2})
         drawn = cells(figure)
-        empty = [rank for rank, piece in enumerate(held) if piece.numel() == 0]
+        empty = [rank for rank, local in enumerate(held) if local.numel() == 0]
         assert list(map(int, re.findall(r"\d+", figure.get_supxlabel()))) == empty
         assert sorted([*drawn, *empty]) == [0, 1, 2, 3]
         for rank, (size, start) in drawn.items():
@@ -65,7 +65,7 @@ def test_three_cut_dims_a_scalar_and_a_real_mesh():
 def test_what_shard_refuses_is_refused():
     with pytest.raises(ValueError, match="the mesh has axes"):
         plot_pieces((4, 4), P("tp"), {"dp": 2})
-    with pytest.raises(ValueError, match="cut through the blocks"):
+    with pytest.raises(ValueError, match="would split the blocks"):
         plot_pieces(fp8fn.quantize(torch.ones(6, 4), block=(4, 4)), P("dp"), {"dp": 2})
     with pytest.raises(TypeError, match=r"one tensor or a shape, not dict\.$"):
         plot_pieces({"w": torch.ones(4, 4)}, {"w": P("dp")}, {"dp": 2})

@@ -11,10 +11,8 @@ from torch.func import grad, vmap
 
 import fp8fn
 from fp8fn.kernels.attention import hop
-from fp8fn.parallel import P, psum, ring_attention, shard_map, shard_sequence
+from fp8fn.parallel import P, psum, ring_attention, shard_map, shard_sequence, unshard_sequence
 from fp8fn.parallel._comm.mesh import ALONE, axis_of
-from fp8fn.parallel._ring.attention import ring_attention_over
-from fp8fn.parallel._ring.sequence import shard_sequence_over, unshard_sequence_over
 from tests.attention import (
     TOLERANCE,
     assert_like_dense,
@@ -58,7 +56,7 @@ def test_matches_dense_attention_for_random_lengths_and_masks(mesh):
 
 @pytest.mark.parametrize("length", [88, 176, 173])
 @every_rank({"cp": 4})
-def test_qwen3_layout_where_a_share_is_no_multiple_of_32(mesh, length):
+def test_qwen3_layout_where_a_shard_is_no_multiple_of_32(mesh, length):
     q, k, v, cotangent = operands(length, 2, 16, 8, 128, torch.float32)
     assert_like_dense(mesh, [F.rms_norm(q, [128]), F.rms_norm(k, [128]), v, cotangent])
 
@@ -81,7 +79,7 @@ def test_masks_reach_across_ranks_and_over_the_jump_in_positions(mesh):
 
 @pytest.mark.slow
 @every_rank({"cp": 2})
-def test_shares_of_many_tiles(mesh):
+def test_shards_of_many_tiles(mesh):
     tensors = operands(1301, 1, 2, 1)
     documents = torch.bucketize(torch.arange(1301), torch.tensor([40, 700, 710]))[None] - 1
     for masks in {}, {"documents": documents}, {"window": 500}:
@@ -139,7 +137,7 @@ def test_autocast_rounds_the_operands_as_it_does_for_torch(mesh):
 def test_cuda_autocast_decides_the_dtype_of_cuda_tensors():
     with FakeTensorMode(), mock.patch("torch.is_autocast_enabled", lambda kind: kind == "cuda"):
         q = torch.empty(1, 2, 6, 8, device="cuda")
-        out = ring_attention_over(q, q, q.bfloat16(), ALONE, length=6)
+        out = ring_attention(q, q, q.bfloat16(), ALONE, length=6)
     assert (out.dtype, out.device.type) == (torch.get_autocast_dtype("cuda"), "cuda")
 
 
@@ -164,9 +162,28 @@ def test_each_transfer_starts_before_the_arithmetic_that_hides_it(mesh):
     letters = {"all_to_all_single": "S", "wait_tensor": "w", "attend": "f", "attend_backward": "b"}
     order = "".join(letters.get(name.partition("::")[2], "") for name, _ in watch.calls)
     assert order == "SfwSfwf" + "SbSwSbwSwbw"
-    for _, received, sent, _ in watch.arguments("_c10d_functional::all_to_all_single"):
-        for counts in received, sent:
-            assert [n for n in counts if n] == [2 * 2 * 2 * 4 * 8]  # K and V, of two heads
+
+
+@every_rank({"cp": 3})
+def test_each_transfer_holds_one_shard_of_the_keys_and_values(mesh):
+    _, k, v, _ = tensors = operands(12)
+    with Traffic() as traffic:
+        ring_results(mesh, tensors)
+    assert {size for _, size in traffic.of("all")} == {(k.nbytes + v.nbytes) // 3}
+
+
+@every_rank({"cp": 2})
+def test_a_rank_whose_output_gets_no_gradient_still_serves_the_others(mesh):
+    class OnFirstRank(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.sum())
+        backward = staticmethod(lambda ctx, g: None if mesh.get_rank() else g.expand(shape))
+
+    q, k, v, _ = operands(8)
+    qkv = [mine(x, mesh).requires_grad_() for x in (q, k, v)]
+    shape = qkv[0].shape
+    OnFirstRank.apply(ring_attention(*qkv, mesh, length=8)).backward()
+    expected = grad(lambda k: dense(q, k, v)[:, :, [0, 1, 6, 7]].sum())(k)
+    assert_same(qkv[1].grad, mine(expected, mesh), 1e-12)
 
 
 @pytest.mark.parametrize(("window", "transfers"), [(1, 0), (2, 2), (6, 2), (7, 3), (None, 3)])
@@ -180,7 +197,7 @@ def test_a_window_skips_needless_hops(mesh, window, transfers):
 @pytest.mark.slow
 @pytest.mark.parametrize("masked", [False, True])
 @every_rank({"cp": 2})
-def test_memory_grows_linearly_with_the_share(mesh, masked):
+def test_memory_grows_linearly_with_the_shard(mesh, masked):
     def peak(length):
         tensors = operands(length, 1, 1, 1, 4, torch.float32)
         documents = torch.zeros(1, length, dtype=torch.int64)
@@ -236,9 +253,9 @@ def test_new_lengths_compile_no_new_graph(mesh):
     axis = axis_of("test", mesh)
 
     def loss(*qkv):
-        length, shares = qkv[0].shape[2], (shard_sequence_over(x, axis, dim=2) for x in qkv)
-        out = ring_attention_over(*shares, axis, length=length, scale=0.3)
-        return unshard_sequence_over(out, axis, length, dim=2).sin().sum()
+        length, shards = qkv[0].shape[2], (shard_sequence(x, axis, dim=2) for x in qkv)
+        out = ring_attention(*shards, axis, length=length, scale=0.3)
+        return unshard_sequence(out, axis, length, dim=2).sin().sum()
 
     run = torch.compile(grad(loss, (0, 1, 2)), fullgraph=True, dynamic=True, backend="aot_eager")
     for length in 17, 18, 35, 36:

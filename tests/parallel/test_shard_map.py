@@ -49,10 +49,10 @@ def test_gradient_is_the_single_process_one_with_a_regulariser(mesh, way):
         return par.psum(y.square().sum(), dp) + p["bias"] ** 2
 
     loss = shard_map(body, mesh, (specs, P("dp")), P(), check=True)
-    pieces = shard(params, specs, mesh)
+    shards = shard(params, specs, mesh)
     if mesh.get_rank() % 2:  # dicts built in opposite orders
-        pieces = dict(reversed(pieces.items()))
-    grads = WAYS[way](loss)(pieces, shard(x, P("dp"), mesh))
+        shards = dict(reversed(shards.items()))
+    grads = WAYS[way](loss)(shards, shard(x, P("dp"), mesh))
     assert_same(unshard(grads, specs, mesh), grad(whole)(params, x), 1e-12)
 
 
@@ -77,7 +77,7 @@ def test_shard_and_unshard_are_inverses_and_differentiate_as_one_process(mesh, s
 
 
 @every_rank({"dp": 2, "tp": 2})
-def test_pieces_are_those_of_dtensor(mesh):
+def test_shards_are_those_of_dtensor(mesh):
     x = torch.randn(5, 3)
     for spec, placements in [
         (P(("dp", "tp"), None), [Shard(0), Shard(0)]),
@@ -86,15 +86,15 @@ def test_pieces_are_those_of_dtensor(mesh):
     ]:
         mine, theirs = shard({"x": x}, spec, mesh), distribute_tensor(x, mesh, placements)
         assert_same(par.to_dtensor(mine, spec, mesh)["x"].full_tensor(), x)
-        pieces, specs = par.from_dtensor({"x": theirs})
-        assert_same(pieces, mine)
+        shards, specs = par.from_dtensor({"x": theirs})
+        assert_same(shards, mine)
         assert specs == {"x": spec}
     with pytest.raises(ValueError, match="order of the mesh's axes"):
         par.to_dtensor(x, P(("tp", "dp")), mesh)
 
 
 @every_rank({"dp": 3})
-def test_quantized_leaves_are_cut_between_blocks(mesh):
+def test_quantized_leaves_are_sharded_between_blocks(mesh):
     x = torch.randn(11, 6)
     for block in (None, (1, -1), (-1, 1), (2, 4)):
         q = fp8fn.quantize(x, block=block)
@@ -102,7 +102,7 @@ def test_quantized_leaves_are_cut_between_blocks(mesh):
         assert_same(fp8fn.dequantize(mine), shard(fp8fn.dequantize(q), P("dp"), mesh))
         assert_same(whole := unshard(mine, P("dp"), mesh), q)
         assert whole.carrier.stride() == mine.carrier.stride() == (0, 0)
-    with pytest.raises(ValueError, match="pieces of 4 would cut through the blocks of 3"):
+    with pytest.raises(ValueError, match="shards of 4 would split the blocks of 3"):
         shard(fp8fn.quantize(x, block=(3, 1)), P("dp"), mesh)
 
 
@@ -171,3 +171,10 @@ def test_differentiated_closure_is_refused(mesh, way):
 def test_spec_that_does_not_fit_is_named(mesh, specs, message):
     with pytest.raises((ValueError, TypeError), match=message):
         shard({"a": torch.ones(2), "b": torch.ones(2)}, specs, mesh)
+
+
+def test_global_norm_refuses_what_is_not_a_gradient():
+    mesh = par.make_mesh(dp=1)
+    for leaf in fp8fn.quantize(torch.ones(2)), fp8fn.init_scale_state():
+        with pytest.raises(TypeError, match=r"holds (a Quantized|scale state)"):
+            par.global_norm({"w": leaf}, P(), mesh)

@@ -24,11 +24,11 @@ from fp8fn.parallel._comm.collectives import sum_over
 from fp8fn.parallel._comm.mesh import ALONE, axes_of
 from fp8fn.parallel._linear import prefetch
 from fp8fn.parallel._model import arrangement, mixins, plans
-from fp8fn.parallel._ring.attention import ring_attention_over
-from fp8fn.parallel._ring.sequence import shard_sequence_over
-from fp8fn.parallel._sharding.guards import check_differentiation
+from fp8fn.parallel._ring.attention import ring_attention
+from fp8fn.parallel._ring.sequence import shard_sequence
 from fp8fn.parallel._sharding.reductions import mean_cross_entropy
 from fp8fn.parallel._sharding.shard import region, shard
+from fp8fn.parallel._sharding.shard_map import check_differentiation
 from fp8fn.parallel._sharding.specs import P, match
 
 AXES = ("replica", "dp", "cp", "tp")
@@ -136,8 +136,8 @@ class Parallelized(Transformed):
         self._token_axes = [axes[name] for name in self._busy_axes if name != "tp"]
         self._has_loss_function = any(map(has_loss_function, module.modules()))
         self._has_own_positions = self._cp.size > 1 and context_parallel.has_own_positions(module)
-        self._shard_sequence = functools.partial(shard_sequence_over, axis=self._cp)
-        self._ring = functools.partial(ring_attention_over, axis=self._cp, fp8=fp8_ring)
+        self._shard_sequence = functools.partial(shard_sequence, axis=self._cp)
+        self._ring = functools.partial(ring_attention, axis=self._cp, fp8=fp8_ring)
         self._vocabulary = plans.vocabulary(module, self._plan, self._tp)
         for name, buffer in self.buffers.items():
             self.buffers[name] = buffer if buffer.is_meta else buffer.to(mesh.device_type)

@@ -16,9 +16,9 @@ from fp8fn._layers.attention import (
     operands,
 )
 from fp8fn._state import ScaleState, bins_of
-from fp8fn.parallel._comm.mesh import Axis, axis_of
-from fp8fn.parallel._ring.ring import Ring, RingAttention
-from fp8fn.parallel._ring.sequence import check_share
+from fp8fn.parallel._comm.mesh import Axis
+from fp8fn.parallel._ring.ring import Ring, attend_in_ring
+from fp8fn.parallel._ring.sequence import as_axis, check_shard
 
 _WHERE = "ring_attention"
 
@@ -27,7 +27,7 @@ def ring_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    axis: DeviceMesh,
+    axis: DeviceMesh | Axis,
     state: dict[str, ScaleState] | None = None,
     *,
     length: int,
@@ -37,10 +37,10 @@ def ring_attention(
     scale: float | None = None,
     fp8: bool = False,
 ) -> Tensor:
-    """This rank's share of `scaled_dot_product_attention` over a sequence of `length` tokens.
+    """This rank's shard of `scaled_dot_product_attention` over a sequence of `length` tokens.
 
-    `q`, `k` and `v` are [batch, heads, local sequence, head_dim], cut along `axis` as
-    `shard_sequence` cuts them. `k` and `v` may have fewer heads, each serving a group of `q`'s.
+    `q`, `k` and `v` are [batch, heads, local sequence, head_dim], sharded along `axis` by
+    `shard_sequence`. `k` and `v` may have fewer heads, each serving a group of `q`'s.
 
     `documents` is [batch, local sequence] of ids. A query sees only keys with its own id, and
     negative ids are padding. With `window=w` it sees itself and the w - 1 keys before it, and
@@ -52,36 +52,16 @@ def ring_attention(
     Backward: the ring in reverse, straight through the rounding. The gradient of `state` is an
     observation, the same on all ranks.
     """
-    return ring_attention_over(
-        q, k, v, axis_of(_WHERE, axis), state,
-        length=length, causal=causal, documents=documents, window=window, scale=scale, fp8=fp8,
-    )  # fmt: skip
-
-
-def ring_attention_over(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    axis: Axis,
-    state: dict[str, ScaleState] | None = None,
-    *,
-    length: int,
-    causal: bool = True,
-    documents: Tensor | None = None,
-    window: int | None = None,
-    scale: float | None = None,
-    fp8: bool = False,
-) -> Tensor:
-    """`ring_attention`, for an axis that is given as constants."""
+    axis = as_axis(_WHERE, axis)
     q, k, v = operands(_WHERE, q, k, v, "local sequence")
-    check_share(_WHERE, "q", q, 2, length, axis)
+    check_shard(_WHERE, "q", q, 2, length, axis)
     advice = " Use shard_sequence(documents, axis, fill=-1)."
     check_documents(_WHERE, documents, q, "local sequence", advice)
     check_options(_WHERE, window, scale, causal=causal, fp8=fp8)
     if fp8:
         check_source(_WHERE, "k", k)
     bins = _bins(state, fp8)
-    if axis[1] == 1 and not fp8:
+    if axis.size == 1 and not fp8:
         return attend(_WHERE, q, k, v, documents, documents, causal, window, scale).contiguous()
     return _attend(q, k, v, documents, bins, axis, length, causal, window, scale, fp8)
 
@@ -96,7 +76,7 @@ def _attend(
     check_same_device(_WHERE, q=q, k=k, v=v, documents=documents, **states)
     band, scale = band_of(length, causal, window), checked_scale(_WHERE, scale)
     ring = Ring(axis, length, band, scale, fp8, (2, *k.shape))
-    return RingAttention.apply(ring, q, k, v, documents, *bins)[0]
+    return attend_in_ring(ring, q, k, v, documents, bins)
 
 
 def _bins(state: Any, fp8: bool) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 Without a state, each head of each token has its own power-of-two scale, so no rank waits for
 another and the values do not depend on the number of ranks. A state gives one scale to the whole.
+Unlike a `Parcel`, a message always holds its scales, so that one kernel can decode it.
 """
 
 import math
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from fp8fn.kernels import blocks, ops
@@ -32,9 +34,13 @@ def pack(
     if bins:  # whatever the padding holds must not decide the scale
         real = (share.positions(kv.device) < share.length).unsqueeze(-1)
         kv = kv.where(real if documents is None else real & (documents >= 0)[:, None, :, None], 0)
-        amaxes = agree([ops.amax(x, list(blocks.TENSOR), triton) for x in kv.flatten(1, 3)], axis)
+        amaxes = agree([ops.amax(x, list(blocks.TENSOR), triton) for x in _matrices(kv)], axis)
     message = encode_message(kv, list(bins), amaxes, triton)
     return message, [ops.observe(amax, _DATA) for amax in amaxes]
+
+
+def _matrices(kv: Tensor) -> Tensor:
+    return rearrange(kv, "kv batch heads tokens dim -> kv (batch heads tokens) dim")
 
 
 def _fake_encode(kv: Tensor, bins: list[Tensor], *_: object) -> Tensor:
@@ -46,7 +52,7 @@ def encode_message(kv: Tensor, bins: list[Tensor], amaxes: list[Tensor], triton:
     cast = Cast(_DATA, blocks.TENSOR if bins else blocks.ROW, power_of_two=True)
     spec = OperandSpec(cast, stored=True, vendor=False, triton=triton)
     datas, scales = [], []
-    for i, x in enumerate(kv.flatten(1, 3)):
+    for i, x in enumerate(_matrices(kv)):
         state, amax = (bins[i], amaxes[i]) if bins else (None, None)
         operand: Any = prepare(x, spec, None, state, amax).straight
         datas.append(operand.data)

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8fn._autodiff.functions import Final, PerExample
+from fp8fn._autodiff.custom_vjp import custom_vjp
 from fp8fn.kernels.attention.hop import attend, attend_backward
 from fp8fn.kernels.attention.zigzag import Band, Share
 from fp8fn.kernels.cast.fusible import is_traced
 from fp8fn.kernels.ops import after
 from fp8fn.parallel._comm import wire
+from fp8fn.parallel._comm.linear_maps import linear_map
 from fp8fn.parallel._comm.mesh import Axis
 from fp8fn.parallel._ring.message import decode_message, pack
 
@@ -28,7 +29,7 @@ class Hop(NamedTuple):
     message: Tensor
     source: int
     steps: int
-    under_way: list[Tensor]
+    in_flight: list[Tensor]
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Ring:
         return wire.start_send(x, self.axis, (rank + steps) % size, (rank - steps) % size, x.shape)
 
     def hops(self, message: Tensor, *, reverse: bool) -> Iterator[Hop]:
-        """Each message in turn. The next one is under way while the caller works on it."""
+        """Each message in turn. The next one is in flight while the caller works on it."""
         distances = self.band.distances(self.share)[:: -1 if reverse else 1]
         for here, following in zip(distances, [*distances[1:], distances[-1]], strict=True):
             steps = following - here
@@ -71,60 +72,52 @@ class Ring:
         return q, kv, documents, where, [self.band.before, self.band.after], self.scale
 
 
-class RingAttention(PerExample):
-    """Returns the output, and then what backward needs."""
-
-    @staticmethod
-    def forward(
-        ring: Ring, q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None, *bins: Tensor
-    ) -> Any:
-        own = torch.stack([k, v])
-        own, observed = pack(own, bins, ring.share, documents, ring.axis) if ring.fp8 else (own, [])
-        if documents is not None:
-            documents = wire.stack(documents, ring.axis).detach()
-        hops, out, lse = ring.hops(own, reverse=False), None, None
-        del own  # or it would stay after it has been sent
-        for message, source, _, under_way in hops:
-            out, lse = attend(*ring.operands(q, message, documents, source), out, lse, under_way)
-        assert out is not None
-        return out.to(q.dtype), lse, message.detach(), documents, *observed
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        ctx.ring = inputs[0]
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(t for t in output[1:] if t is not None))
-        ctx.save_for_backward(inputs[1], *output)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *_: Any) -> Any:
-        q, out, lse, message, documents, *observed = ctx.saved_tensors
-        grads = None, None, None
-        if any(ctx.needs_input_grad[1:4]):
-            # Even without a cotangent, since the other ranks wait for this one.
-            grad = torch.zeros_like(out) if grad is None else grad
-            grads = _RingGradients.apply(ctx.ring, q, out, lse, message, documents, grad)
-        return None, *grads, None, *(counts.clone() for counts in observed)
+def attend_in_ring(
+    ring: Ring, q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None, bins: list[Tensor]
+) -> Tensor:
+    """This rank's output. `bins` are those of the keys and of the values, or empty."""
+    # The identity turns a missing gradient into zeros: other ranks wait for this one's backward.
+    return linear_map(_attention(ring, q, k, v, documents, bins), lambda out: out)
 
 
-class _RingGradients(Final):
-    """The gradients of q, k and v. `out` is the anchor."""
+def _forward(
+    ring: Ring, wanted: Any, q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None,
+    bins: list[Tensor],
+) -> tuple[Tensor, dict[str, Any]]:  # fmt: skip
+    own = torch.stack([k, v])
+    own, observed = pack(own, bins, ring.share, documents, ring.axis) if ring.fp8 else (own, [])
+    if documents is not None:
+        documents = wire.stack(documents, ring.axis).detach()
+    hops, out, lse = ring.hops(own, reverse=False), None, None
+    del own  # or it would stay after it has been sent
+    for message, source, _, in_flight in hops:
+        out, lse = attend(*ring.operands(q, message, documents, source), out, lse, in_flight)
+    assert out is not None
+    out = out.to(q.dtype)
+    residuals = {"q": q, "out": out, "lse": lse, "last": message.detach(), "documents": documents}
+    return out, residuals | {"observed": observed}
 
-    @staticmethod
-    def forward(
-        ring: Ring, q: Tensor, out: Tensor, lse: Tensor, last: Tensor, documents: Tensor | None,
-        grad: Tensor,
-    ) -> Any:  # fmt: skip
-        if is_traced(last) and ring.axis.size > 1:  # or the sends would move into forward
-            last = after(last, grad)
-        dq, arrival = None, None
-        for message, source, steps, under_way in ring.hops(last, reverse=True):
-            under_way = under_way if arrival is None else [*under_way, arrival.buffer]
-            dq, dkv = attend_backward(
-                *ring.operands(q, message, documents, source), out, lse, grad, dq, under_way
-            )
-            if arrival is not None:
-                dkv += arrival()
-            arrival = ring.start_pass(dkv, steps) if steps else None
-        assert dq is not None
-        return tuple(x.to(q.dtype).detach() for x in (dq, *dkv))
+
+def _backward(
+    ring: Ring, wanted: Any, grad: Tensor, q: Tensor, out: Tensor, lse: Tensor, last: Tensor,
+    documents: Tensor | None, observed: list[Tensor],
+) -> tuple[Any, ...]:  # fmt: skip
+    observed = [counts.clone() for counts in observed]
+    if not any(wanted[:3]):
+        return None, None, None, None, observed
+    if is_traced(last) and ring.axis.size > 1:  # or the sends would move into forward
+        last = after(last, grad)
+    grad_q, arrival = None, None
+    for message, source, steps, in_flight in ring.hops(last, reverse=True):
+        in_flight = in_flight if arrival is None else [*in_flight, arrival.buffer]
+        grad_q, grad_kv = attend_backward(
+            *ring.operands(q, message, documents, source), out, lse, grad, grad_q, in_flight
+        )
+        if arrival is not None:
+            grad_kv += arrival()
+        arrival = ring.start_pass(grad_kv, steps) if steps else None
+    assert grad_q is not None
+    return *(x.to(q.dtype).detach() for x in (grad_q, *grad_kv)), None, observed
+
+
+_attention = custom_vjp(_forward, _backward)

@@ -1,4 +1,4 @@
-"""Between a whole sequence and this rank's share of it, in the order of ring attention."""
+"""Between a whole sequence and this rank's shard of it, in the order of ring attention."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -14,53 +14,43 @@ from fp8fn.parallel._comm.linear_maps import dim_of, gather, keep
 from fp8fn.parallel._comm.mesh import Axis, Sharding, axis_of, resized
 
 
-def shard_sequence(x: Tensor, axis: DeviceMesh, *, dim: int = 1, fill: float = 0) -> Tensor:
-    """This rank's share of a sequence that every rank has, as a copy. Nothing is sent.
+def shard_sequence(x: Tensor, axis: DeviceMesh | Axis, *, dim: int = 1, fill: float = 0) -> Tensor:
+    """This rank's shard of a sequence that every rank has, as a copy. Nothing is sent.
 
-    `dim` is padded at its end with `fill`, and cut into 2n chunks for n ranks. Rank r gets chunks
+    `dim` is padded at its end with `fill`, and split into 2n chunks for n ranks. Rank r gets chunks
     r and 2n - 1 - r, which balances causal attention. A single rank gets `x` without padding.
 
     Backward: `unshard_sequence`. In the body of `shard_map`, this rank's term of that.
     """
-    return shard_sequence_over(x, axis_of("shard_sequence", axis), dim=dim, fill=fill)
+    axis, dim = as_axis("shard_sequence", axis), _sequence_dim("shard_sequence", x, dim)
+    _check_fill(fill, x.dtype)
+    return _shard(x, axis, dim, fill, axis.name in mapped_axes())
 
 
-def unshard_sequence(x: Tensor, axis: DeviceMesh, length: int, *, dim: int = 1) -> Tensor:
-    """The whole sequence of `length` tokens, in order and on every rank, from the ranks' shares.
+def unshard_sequence(x: Tensor, axis: DeviceMesh | Axis, length: int, *, dim: int = 1) -> Tensor:
+    """The whole sequence of `length` tokens, in order and on every rank, from the ranks' shards.
 
     Backward: `shard_sequence`. In the body of `shard_map`, the cotangents are summed first.
     """
-    return unshard_sequence_over(x, axis_of("unshard_sequence", axis), length, dim=dim)
+    axis, dim = as_axis("unshard_sequence", axis), _sequence_dim("unshard_sequence", x, dim)
+    check_shard("unshard_sequence", "x", x, dim, length, axis)
+    return _unshard(x, axis, dim, length, axis.name in mapped_axes())
 
 
-def shard_sequence_over(x: Tensor, axis: Axis, *, dim: int = 1, fill: float = 0) -> Tensor:
-    """`shard_sequence`, for an axis that is given as constants."""
-    dim = _sequence_dim("shard_sequence", x, dim)
-    _check_fill(fill, x.dtype)
-    return _shard(x, axis, dim, fill, axis[0] in mapped_axes())
+def as_axis(where: str, axis: DeviceMesh | Axis) -> Axis:
+    """A parallelized model has looked its axis up already."""
+    return axis if isinstance(axis, Axis) else axis_of(where, axis)
 
 
-def unshard_sequence_over(x: Tensor, axis: Axis, length: int, *, dim: int = 1) -> Tensor:
-    """`unshard_sequence`, for an axis that is given as constants."""
-    dim = _sequence_dim("unshard_sequence", x, dim)
-    check_share("unshard_sequence", "x", x, dim, length, axis)
-    return _unshard(x, axis, dim, length, axis[0] in mapped_axes())
-
-
-def is_count(n: Any) -> bool:
-    return isinstance(n, (int, torch.SymInt)) and not isinstance(n, bool) and bool(n >= 0)
-
-
-def check_share(where: str, name: str, x: Tensor, dim: int, length: Any, axis: Axis) -> None:
-    """Along `dim`, `x` must be a share of `length` tokens."""
-    if not is_count(length):
+def check_shard(where: str, name: str, x: Tensor, dim: int, length: Any, axis: Axis) -> None:
+    """Along `dim`, `x` must be a shard of `length` tokens."""
+    if not isinstance(length, (int, torch.SymInt)) or isinstance(length, bool) or length < 0:
         raise ValueError(f"{where}: length must be an integer of 0 or more, not {length!r}.")
-    _, ranks, rank, _ = axis
-    size = Share(length, ranks, rank).size
+    size = Share(length, axis.size, axis.rank).size
     if x.shape[dim] != size:
         raise ValueError(
-            f"{where}: of {length} tokens, shard_sequence gives each of {ranks} ranks {size}, but "
-            f"{name} has {x.shape[dim]} in dim {dim}. `length` is that of the whole sequence, "
+            f"{where}: of {length} tokens, shard_sequence gives each of {axis.size} ranks {size}, "
+            f"but {name} has {x.shape[dim]} in dim {dim}. `length` is that of the whole sequence, "
             "before padding."
         )
 
@@ -90,13 +80,13 @@ def _shard(x: Tensor, axis: Axis, dim: int, fill: float, inside: bool) -> Tensor
     # One token stands for all the padding, so a compiled graph has no guard on how much there is.
     padded = torch.cat([x, x.new_full(resized(x.shape, dim, 1), fill)], dim)
 
-    def shares(ranks: Iterable[int]) -> Tensor:
+    def shards(ranks: Iterable[int]) -> Tensor:
         positions = [Share(length, axis.size, rank).positions(x.device) for rank in ranks]
         return _take(padded, dim, torch.cat(positions).clamp_max(length))
 
     if inside:  # where each rank holds only a term of a replicated cotangent
-        return shares([axis.rank])
-    whole = shares(range(axis.size))
+        return shards([axis.rank])
+    whole = shards(range(axis.size))
     mine = keep(whole, Sharding(axis, dim, whole.shape[dim]))
     return mine.clone(memory_format=torch.contiguous_format)
 
@@ -106,6 +96,7 @@ def _unshard(x: Tensor, axis: Axis, dim: int, length: int, inside: bool) -> Tens
     if axis.size == 1:
         return x.clone(memory_format=torch.contiguous_format)
     whole = gather(x, Sharding(axis, dim, x.shape[dim] * axis.size), agreed=not inside)
+    # The chunks arrive in zigzag order: 0, 2n - 1, 1, 2n - 2 and so on.
     chunk, position = x.shape[dim] // 2, torch.arange(length, device=x.device)
     index = position // chunk
     slot = torch.where(index < axis.size, 2 * index, 2 * (2 * axis.size - 1 - index) + 1)

@@ -13,29 +13,18 @@ from fp8fn.kernels.ops import after
 from fp8fn.parallel._comm import wire
 from fp8fn.parallel._comm.linear_maps import linear_map
 from fp8fn.parallel._comm.mesh import Axis
-from fp8fn.parallel._sharding.specs import Layout, Leaf, omitted
-
-
-def checked(name: str, leaves: list[Leaf], axes: list[Axis], device: str) -> list[Tensor]:
-    """The tensors of `leaves`, to use from here on, after every rank has compared them."""
-    paths, layouts = [leaf.path for leaf in leaves], [leaf.layout for leaf in leaves]
-    return _checked(name, paths, [leaf.tensor for leaf in leaves], layouts, axes, device)
+from fp8fn.parallel._sharding.specs import Leaf, replicated_axes
 
 
 @in_graph
-def _checked(
-    name: str,
-    paths: list[str],
-    tensors: list[Tensor],
-    layouts: list[Layout],
-    axes: list[Axis],
-    device: str,
-) -> list[Tensor]:
+def checked(name: str, leaves: list[Leaf], axes: list[Axis], device: str) -> list[Tensor]:
+    """The tensors of `leaves`, to use from here on, after every rank has compared them."""
+    tensors = [leaf.tensor for leaf in leaves]
     if any(x.is_meta for x in tensors):
         return tensors
     lines = [
         f"{path} {x.dtype} {['*' if c else int(n) for n, c in zip(x.shape, layout, strict=True)]}"
-        for path, x, layout in zip(paths, tensors, layouts, strict=True)
+        for path, x, layout in leaves
     ]
     digest = torch.full((), zlib.crc32("\n".join(lines).encode()), device=device)
     complaint = (
@@ -44,9 +33,9 @@ def _checked(
     )
     token = _require(digest, axes, axes, complaint)
     results = []
-    for path, x, layout in zip(paths, tensors, layouts, strict=True):
+    for path, x, layout in leaves:
         x = _After.apply(x, token)
-        if replicated := omitted(layout, axes):
+        if replicated := replicated_axes(layout, axes):
             complaint = (
                 f"shard_map: {path} is declared replicated along "
                 f"{tuple(axis.name for axis in replicated)}, but differs between those ranks. "

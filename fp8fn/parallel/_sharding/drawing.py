@@ -1,4 +1,4 @@
-"""A picture of which rank holds which piece of a tensor."""
+"""A picture of which rank holds which shard of a tensor."""
 
 import itertools
 import math
@@ -28,11 +28,11 @@ _CELL = (1.25, 0.6)  # inches
 def plot_pieces(
     whole: Tensor | Quantized | Sequence[int], spec: P, mesh: DeviceMesh | Mapping[str, int]
 ) -> "Figure":
-    """Which ranks `shard` gives each piece of a tensor, or of a shape. It needs matplotlib.
+    """Which ranks hold each shard of a tensor, or of a shape. It needs matplotlib.
 
     `mesh` may be only the sizes of the axes, as in `{"dp": 2, "tp": 4}`, so no rank has to run.
-    Each piece is a cell with its ranks and its shape. Where more than two dims are cut, the first
-    ones are spread over panels.
+    Each shard is a cell with its ranks and its shape. Where more than two dims are sharded, the
+    first ones are spread over panels.
     """
     names, ranks = _ranks(mesh)
     if not isinstance(whole, (Tensor, Quantized)):
@@ -48,14 +48,14 @@ def plot_pieces(
         leaves, _ = match("plot_pieces", "the tensor", whole, spec, axes)
         check_blocks("plot_pieces", whole, leaves)
         holders.setdefault(tuple(region(shape, leaves[0].layout)), []).append(int(ranks[place]))
-    cuts = [", ".join(axis[0] for axis in dim) for dim in leaves[0].layout]
-    held = {piece: who for piece, who in holders.items() if all(n for _, n in piece)}
+    sharded_by = [", ".join(axis.name for axis in dim) for dim in leaves[0].layout]
+    held = {shard: who for shard, who in holders.items() if all(n for _, n in shard)}
 
-    figure = _draw(held, cuts)
+    figure = _draw(held, sharded_by)
     sizes = ", ".join(f"{name}={n}" for name, n in zip(names, ranks.shape, strict=True))
     figure.suptitle(literal(f"{shape} as {spec!r} on {sizes}"), fontsize="medium", wrap=True)
-    if idle := [rank for piece, who in holders.items() if piece not in held for rank in who]:
-        figure.supxlabel(f"empty pieces: {_listed(idle)}", fontsize="small", wrap=True)
+    if idle := [rank for shard, who in holders.items() if shard not in held for rank in who]:
+        figure.supxlabel(f"empty shards: {_listed(idle)}", fontsize="small", wrap=True)
     return figure
 
 
@@ -72,17 +72,17 @@ def _ranks(mesh: Any) -> tuple[list[str], Tensor]:
     return list(mesh), torch.arange(math.prod(mesh.values())).reshape(list(mesh.values()))
 
 
-def _draw(held: Holders, cuts: list[str]) -> "Figure":
-    spans = [sorted({piece[dim] for piece in held}) for dim in range(len(cuts))]
-    shown = sorted(sorted(range(len(cuts)), key=lambda dim: bool(cuts[dim]))[-2:])
+def _draw(held: Holders, sharded_by: list[str]) -> "Figure":
+    spans = [sorted({shard[dim] for shard in held}) for dim in range(len(sharded_by))]
+    shown = sorted(sorted(range(len(sharded_by)), key=lambda dim: bool(sharded_by[dim]))[-2:])
     down, across = [None, None, *shown][-2:]
-    others = [dim for dim, cut in enumerate(cuts) if cut and dim not in shown]
+    others = [dim for dim, names in enumerate(sharded_by) if names and dim not in shown]
     slabs = list(itertools.product(*(spans[dim] for dim in others))) or [()]
     rows, columns = (1 if dim is None else max(len(spans[dim]), 1) for dim in (down, across))
 
     wide = min(len(slabs), 4)
     tall = math.ceil(len(slabs) / wide)
-    labels = {piece: f"{_listed(who)}\n{[n for _, n in piece]}" for piece, who in held.items()}
+    labels = {shard: f"{_listed(who)}\n{[n for _, n in shard]}" for shard, who in held.items()}
     letters = max((len(line) for text in labels.values() for line in text.split("\n")), default=0)
     width = wide * (max(_CELL[0], 0.075 * letters) * columns + 0.8)
     figure = new_figure("plot_pieces", max(width, 4.5), tall * (_CELL[1] * rows + 0.7) + 0.6)
@@ -95,10 +95,10 @@ def _draw(held: Holders, cuts: list[str]) -> "Figure":
             if dim is not None and held:
                 edges = [0, *(start + length for start, length in spans[dim])]
                 axis.set_ticks(range(len(edges)), list(map(str, edges)))
-                axis.set_label_text(literal(f"dim {dim}" + (f": {cuts[dim]}" if cuts[dim] else "")))
-    for index, (piece, label) in enumerate(labels.items()):
-        axes = panels[tuple(piece[dim] for dim in others)]
-        y, x = (0 if dim is None else spans[dim].index(piece[dim]) for dim in (down, across))
+                axis.set_label_text(literal(f"dim {dim}: {sharded_by[dim]}".removesuffix(": ")))
+    for index, (shard, label) in enumerate(labels.items()):
+        axes = panels[tuple(shard[dim] for dim in others)]
+        y, x = (0 if dim is None else spans[dim].index(shard[dim]) for dim in (down, across))
         axes.bar(x + 0.5, 1, 1, y, color=f"C{index % 10}", alpha=0.35, edgecolor="black")
         axes.text(x + 0.5, y + 0.5, label, ha="center", va="center", fontsize="small")
     return figure

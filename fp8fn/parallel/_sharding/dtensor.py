@@ -1,4 +1,4 @@
-"""Pieces as DTensors and back, for tools that expect them. Neither way is differentiable."""
+"""Shards as DTensors and back, for tools that expect them. Neither way is differentiable."""
 
 from typing import Any
 
@@ -12,19 +12,19 @@ from fp8fn.parallel._sharding.specs import P, match
 
 
 def to_dtensor(tree: Any, specs: Any, mesh: DeviceMesh) -> Any:
-    """`tree` with each piece as a DTensor that shares its memory. All ranks must call it."""
+    """`tree` with each shard as a DTensor that shares its memory. All ranks must call it."""
     from torch.distributed.tensor import DTensor, Replicate, Shard  # slow to import
 
     axes = axes_of("to_dtensor", mesh)
     leaves, rebuild = match("to_dtensor", "tree", tree, specs, axes)
     results = []
     for leaf, shape in zip(leaves, whole_shapes("to_dtensor", leaves, mesh), strict=True):
-        if any(list(cut) != [axis for axis in axes if axis in cut] for cut in leaf.layout):
+        if any(list(named) != [axis for axis in axes if axis in named] for named in leaf.layout):
             raise ValueError(
-                f"to_dtensor: a DTensor cuts a dim in the order of the mesh's axes, "
+                f"to_dtensor: a DTensor shards a dim in the order of the mesh's axes, "
                 f"{mesh.mesh_dim_names}, but the spec of {leaf.path} has another."
             )
-        dims = {axis: dim for dim, cut in enumerate(leaf.layout) for axis in cut}
+        dims = {axis: dim for dim, named in enumerate(leaf.layout) for axis in named}
         placements = [Shard(dims[axis]) if axis in dims else Replicate() for axis in axes]
         whole = torch.empty(shape, device="meta")
         results.append(
@@ -36,7 +36,7 @@ def to_dtensor(tree: Any, specs: Any, mesh: DeviceMesh) -> Any:
 
 
 def from_dtensor(tree: Any) -> tuple[Any, Any]:
-    """The pieces of a tree of DTensors, and their specs. Other leaves count as replicated."""
+    """The shards of a tree of DTensors, and their specs. Other leaves count as replicated."""
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
     def spec(x: Any) -> P:
@@ -49,8 +49,8 @@ def from_dtensor(tree: Any) -> tuple[Any, Any]:
                 f"the axes {names} and {x.placements}. Redistribute the tensor first."
             )
         pairs = list(zip(names, x.placements, strict=True))
-        cuts = [tuple(name for name, p in pairs if p.is_shard(dim)) for dim in range(x.ndim)]
-        return P(*(cut[0] if len(cut) == 1 else cut or None for cut in cuts))
+        entries = [tuple(name for name, p in pairs if p.is_shard(dim)) for dim in range(x.ndim)]
+        return P(*(axes[0] if len(axes) == 1 else axes or None for axes in entries))
 
     specs = torch_pytree.tree_map(spec, tree)
     return torch_pytree.tree_map_only(DTensor, lambda x: x.detach().to_local(), tree), specs

@@ -1,4 +1,4 @@
-"""The loss and the gradient norm of the whole computation, from each rank's pieces."""
+"""The loss and the gradient norm of the whole computation, from each rank's shards."""
 
 import math
 from collections.abc import Sequence
@@ -12,10 +12,11 @@ from fp8fn import optim
 from fp8fn._internals import in_graph
 from fp8fn._layers.cross_entropy import IGNORED
 from fp8fn.kernels.formats import wide
+from fp8fn.optim._trees import floats
 from fp8fn.parallel._comm.collectives import sum_over
 from fp8fn.parallel._comm.linear_maps import find_sharding, reduce
 from fp8fn.parallel._comm.mesh import ALONE, Axis, axes_of, axis_of
-from fp8fn.parallel._sharding.specs import match, omitted
+from fp8fn.parallel._sharding.specs import match, replicated_axes
 
 
 def global_norm(grads: Any, specs: Any, mesh: DeviceMesh) -> Tensor:
@@ -25,10 +26,11 @@ def global_norm(grads: Any, specs: Any, mesh: DeviceMesh) -> Tensor:
     """
     if isinstance(grads, dict) and isinstance(specs, dict):
         specs = {name: spec for name, spec in specs.items() if name in grads}
+    floats("global_norm", {"grads": grads})
     axes = axes_of("global_norm", mesh)
     groups: dict[int, list[Tensor]] = {}
     for leaf in match("global_norm", "grads", grads, specs, axes)[0]:
-        copies = math.prod([size for _, size, _, _ in omitted(leaf.layout, axes)])
+        copies = math.prod([axis.size for axis in replicated_axes(leaf.layout, axes)])
         groups.setdefault(copies, []).append(leaf.tensor)
     squares = [optim.global_norm(group).square() / copies for copies, group in groups.items()]
     return sum_over(torch.stack(squares).sum(), axes).sqrt() if squares else torch.zeros(())
@@ -46,7 +48,7 @@ def cross_entropy(
     """The mean cross-entropy over the labels of all ranks, or zero if there are none.
 
     `logits` is [..., classes] and `labels` [...]. `tokens` is the axis or the mesh over which they
-    are cut, and `vocabulary` the axis that cuts the classes, with `size` as for `all_gather`.
+    are sharded, and `vocabulary` the axis that shards the classes, with `size` as for `all_gather`.
     The logits are never gathered. Use it in the body of `shard_map`.
     """
     token_axes = [] if tokens is None else axes_of("cross_entropy", tokens)
@@ -71,7 +73,7 @@ def mean_cross_entropy(
     logits = logits.to(wide(logits.dtype))
     labels = labels.long()
     counted = labels != ignore_index
-    if vocabulary[1] == 1:
+    if vocabulary.size == 1:
         total = torch.nn.functional.cross_entropy(
             logits.reshape(labels.numel(), logits.shape[-1]),
             labels.flatten(),
@@ -79,18 +81,20 @@ def mean_cross_entropy(
             reduction="sum",
         )
     else:
-        losses = _split_losses(logits, labels.where(counted, 0), vocabulary, size)
+        losses = _sharded_losses(logits, labels.where(counted, 0), vocabulary, size)
         total = losses.where(counted, 0).sum()
     # fp64 counts any number of tokens exactly.
     both = sum_over(torch.stack([total.double(), counted.sum().double()]), tokens)
     return (both[0] / both[1].detach().clamp_min(1)).to(logits.dtype)
 
 
-def _split_losses(logits: Tensor, labels: Tensor, axis: Axis, size: int | None) -> Tensor:
-    logits, cut = find_sharding("cross_entropy", logits, axis, -1, size)
-    if cut.chunk * (axis.size - 1) >= cut.size:
-        raise ValueError(f"cross_entropy: {cut.size} classes leave some of {axis.size} ranks none.")
-    index, mine = local_index(labels, cut.start, cut.length, cut.size)
+def _sharded_losses(logits: Tensor, labels: Tensor, axis: Axis, size: int | None) -> Tensor:
+    logits, vocab = find_sharding("cross_entropy", logits, axis, -1, size)
+    if vocab.chunk * (axis.size - 1) >= vocab.size:
+        raise ValueError(
+            f"cross_entropy: {vocab.size} classes leave some of {axis.size} ranks none."
+        )
+    index, mine = local_index(labels, vocab.start, vocab.length, vocab.size)
     top = reduce(logits.detach().amax(-1, keepdim=True), axis, "max")
     target = (logits.gather(-1, index.unsqueeze(-1)) - top).squeeze(-1).where(mine, 0)
     total, target = reduce(torch.stack([(logits - top).exp().sum(-1), target]), axis)
@@ -98,7 +102,7 @@ def _split_losses(logits: Tensor, labels: Tensor, axis: Axis, size: int | None) 
 
 
 def local_index(ids: Tensor, start: int, length: int, size: int) -> tuple[Tensor, Tensor]:
-    """Each id's index into this rank's piece of a table, and whether it is there.
+    """Each id's index into this rank's shard of a table, and whether it is there.
 
     An id that no rank has stays out of range, so that looking it up raises.
     """

@@ -1,4 +1,4 @@
-"""Between whole tensors and this rank's pieces of them."""
+"""Between whole tensors and this rank's shards of them."""
 
 from typing import Any, TypeVar
 
@@ -18,22 +18,22 @@ Tree = TypeVar("Tree")
 
 
 def shard(tree: Tree, specs: Any, mesh: DeviceMesh) -> Tree:
-    """This rank's pieces of whole tensors, as copies on the mesh's device. Nothing is sent.
+    """This rank's shards of whole tensors, as copies on the mesh's device. Nothing is sent.
 
-    Every rank must pass the same values. `specs` may be a prefix of `tree`. Pieces are cut as
-    `torch.chunk` cuts them, and a `Quantized` only between its blocks. Backward: `unshard`.
+    Every rank must pass the same values. `specs` may be a prefix of `tree`. Tensors are split as
+    `torch.chunk` splits them, and a `Quantized` only between its blocks. Backward: `unshard`.
     """
     leaves, rebuild = match("shard", "tree", tree, specs, axes_of("shard", mesh))
     check_blocks("shard", tree, leaves)
     inside = mapped_axes()
-    return rebuild([_piece(leaf.tensor, leaf.layout, inside, mesh.device_type) for leaf in leaves])
+    return rebuild([_shard(leaf.tensor, leaf.layout, inside, mesh.device_type) for leaf in leaves])
 
 
 def unshard(tree: Tree, specs: Any, mesh: DeviceMesh, *, like: Any = None) -> Tree:
-    """The whole tensors, on every rank, from their pieces. Backward: `shard`.
+    """The whole tensors, on every rank, from their shards. Backward: `shard`.
 
     `like` is a tree of the whole shapes, such as meta tensors. Without it the ranks first compare
-    shapes, and compiled code raises if the pieces are uneven.
+    shapes, and compiled code raises if the shards are uneven.
     """
     axes = axes_of("unshard", mesh)
     leaves, rebuild = match("unshard", "tree", tree, specs, axes)
@@ -48,38 +48,36 @@ def unshard(tree: Tree, specs: Any, mesh: DeviceMesh, *, like: Any = None) -> Tr
     for leaf, shape in zip(leaves, shapes, strict=True):
         hollow = any(leaf.tensor is carrier for carrier in carriers)
         where = f"unshard: {leaf.path}"
-        results.append(_whole(where, leaf.tensor, leaf.layout, shape, mapped_axes(), hollow))
+        results.append(_unshard(where, leaf.tensor, leaf.layout, shape, mapped_axes(), hollow))
     return rebuild(results)
 
 
 def region(shape: Any, layout: Layout) -> list[tuple[int, int]]:
-    """For each dim of a whole tensor, the start and the length of this rank's piece."""
+    """For each dim of a whole tensor, the start and the length of this rank's shard."""
     spans = []
     for size, axes in zip(shape, layout, strict=True):
         start = 0
-        for _, ranks, rank, _ in axes:
-            offset, size = span(size, ranks, rank)
+        for axis in axes:
+            offset, size = span(size, axis.size, axis.rank)
             start += offset
         spans.append((start, size))
     return spans
 
 
 def whole_shapes(where: str, leaves: list[Leaf], mesh: DeviceMesh) -> list[list[int]]:
-    """The whole shape of each piece. Ranks exchange their shapes once for each axis."""
+    """The whole shape of each shard. Ranks exchange their shapes once for each axis."""
     shapes = [list(leaf.tensor.shape) for leaf in leaves]
-    places = [
-        (i, dim) for i, leaf in enumerate(leaves) for dim, cut in enumerate(leaf.layout) if cut
-    ]
+    places = [(i, dim) for i, x in enumerate(leaves) for dim, axes in enumerate(x.layout) if axes]
     lengths = torch.tensor([shapes[i][dim] for i, dim in places], device=mesh.device_type).long()
     for axis in axes_of(where, mesh) if places else ():
-        cut = torch.tensor([axis in leaves[i].layout[dim] for i, dim in places]).to(lengths.device)
-        lengths = torch.where(cut, wire.reduce(lengths, axis), lengths)
+        sharded = torch.tensor([axis in leaves[i].layout[dim] for i, dim in places])
+        lengths = torch.where(sharded.to(lengths.device), wire.reduce(lengths, axis), lengths)
     for (i, dim), length in zip(places, lengths.tolist(), strict=True):
         shapes[i][dim] = length
     for leaf, shape in zip(leaves, shapes, strict=True):
         if list(leaf.tensor.shape) != [length for _, length in region(shape, leaf.layout)]:
             raise ValueError(
-                f"{where}: the pieces of {leaf.path} add up to {shape}, but this rank's, "
+                f"{where}: the shards of {leaf.path} add up to {shape}, but this rank's, "
                 f"{list(leaf.tensor.shape)}, is not the one that torch.chunk makes."
             )
     return shapes
@@ -91,26 +89,28 @@ def _quantized(tree: Any) -> list[Quantized]:
 
 
 def check_blocks(where: str, tree: Any, leaves: list[Leaf]) -> None:
-    """No piece of a whole `Quantized` in `tree` may end inside a block."""
+    """No shard of a whole `Quantized` in `tree` may end inside a block."""
     for q in _quantized(tree):
         for leaf in [leaf for leaf in leaves if leaf.tensor is q.data]:
             for size, extent, axes in zip(q.shape, extents(q), leaf.layout, strict=True):
-                for _, ranks, _, _ in axes if extent > 1 else ():
-                    size = span(size, ranks, 0)[1]
-                    if ranks > 1 and size % extent:
+                for axis in axes if extent > 1 else ():
+                    size = span(size, axis.size, 0)[1]
+                    if axis.size > 1 and size % extent:
                         raise ValueError(
-                            f"{where}: pieces of {size} would cut through the blocks of {extent} "
+                            f"{where}: shards of {size} would split the blocks of {extent} "
                             f"in {leaf.path}. Shard the tensor before it is quantized."
                         )
 
 
 @in_graph
-def _piece(x: Tensor, layout: Layout, inside: tuple[str, ...], device: str) -> Tensor:
+def _shard(x: Tensor, layout: Layout, inside: tuple[str, ...], device: str) -> Tensor:
     for dim, axes in enumerate(layout):
         for axis in axes:
-            cut = Sharding(axis, dim, x.shape[dim])
-            # In the body of shard_map, each rank holds only a term of a replicated cotangent.
-            x = x.narrow(dim, cut.start, cut.length) if axis[0] in inside else keep(x, cut)
+            sharding = Sharding(axis, dim, x.shape[dim])
+            if axis.name in inside:  # where each rank holds only a term of a replicated cotangent
+                x = x.narrow(dim, sharding.start, sharding.length)
+            else:
+                x = keep(x, sharding)
     device = "meta" if x.is_meta else device
     if x.numel() > 1 and not any(x.stride()) and x.device.type == device:
         return x  # a carrier, which must go on taking no memory
@@ -118,12 +118,12 @@ def _piece(x: Tensor, layout: Layout, inside: tuple[str, ...], device: str) -> T
 
 
 @in_graph
-def _whole(
+def _unshard(
     where: str, x: Tensor, layout: Layout, shape: Any, inside: tuple[str, ...], hollow: bool
 ) -> Tensor:
     for dim, axes in enumerate(layout):
         for depth in reversed(range(len(axes))):
             size = None if shape is None else region([shape[dim]], (axes[:depth],))[0][1]
-            x, cut = find_sharding(where, x, axes[depth], dim, size, "like")
-            x = gather(x, cut, agreed=cut.axis.name not in inside, hollow=hollow)
+            x, sharding = find_sharding(where, x, axes[depth], dim, size, "like")
+            x = gather(x, sharding, agreed=sharding.axis.name not in inside, hollow=hollow)
     return x

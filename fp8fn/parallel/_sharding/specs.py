@@ -1,25 +1,26 @@
-"""Specs: which mesh axes cut each dim of a tensor, and matching them to the leaves of a tree."""
+"""Specs: which mesh axes shard each dim of a tensor, and matching them to the leaves of a tree."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from fp8fn._checks import some
 from fp8fn._internals import torch_pytree
 from fp8fn._quantized import Quantized, extents
+from fp8fn._tree import Rebuild, by_path, partition
 from fp8fn.parallel._comm.mesh import Axis
 
 Entry = str | tuple[str, ...] | None
 
-# For each dim of a tensor, the axes that cut it, outermost first.
+# For each dim of a tensor, the axes that shard it, outermost first.
 Layout = tuple[tuple[Axis, ...], ...]
 
 
 class P:
-    """For each dim of a tensor, the mesh axis that cuts it, a tuple of axes, or None.
+    """For each dim of a tensor, the mesh axis that shards it, a tuple of axes, or None.
 
-    Missing dims are not cut, and the tensor is replicated along every axis that is not named.
+    Missing dims are not sharded, and the tensor is replicated along every axis that is not named.
 
     >>> P("dp", None)
     P('dp', None)
@@ -59,54 +60,52 @@ def _names(entry: Entry) -> tuple[str, ...]:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
-class Leaf:
+class Leaf(NamedTuple):
     """A tensor of a tree, with its path and its layout."""
 
-    def __init__(self, path: str, tensor: Tensor, layout: Layout) -> None:
-        self.path, self.tensor, self.layout = path, tensor, layout
+    path: str
+    tensor: Tensor
+    layout: Layout
 
 
-def omitted(layout: Layout, axes: list[Axis]) -> tuple[Axis, ...]:
+def replicated_axes(layout: Layout, axes: list[Axis]) -> tuple[Axis, ...]:
     """The axes of several ranks along which a tensor with this layout is replicated."""
-    named = [axis[0] for dim in layout for axis in dim]
-    return tuple([axis for axis in axes if axis[0] not in named and axis[1] > 1])
+    named = [axis.name for dim in layout for axis in dim]
+    return tuple([axis for axis in axes if axis.name not in named and axis.size > 1])
 
 
 def match(
     where: str, name: str, tree: Any, specs: Any, axes: list[Axis]
-) -> tuple[list[Leaf], Callable[[list[Any]], Any]]:
+) -> tuple[list[Leaf], Rebuild]:
     """The tensors of `tree`, and a function that rebuilds it from new ones.
 
     `specs` may be a prefix of `tree`. The tensors are sorted by path, so that ranks agree on their
     order however they built their dicts.
     """
-    pairs, _ = torch_pytree.tree_flatten_with_path(specs, lambda node: isinstance(node, P))
-    by_path = {_prefixes(keys)[-1]: spec for keys, spec in pairs}
-    unused = dict(by_path)
+    spec_at = by_path(specs, lambda node: isinstance(node, P))
+    unused = dict(spec_at)
     leaves: list[Leaf] = []
     for keys, node in torch_pytree.tree_flatten_with_path(tree, _ends_path)[0]:
         prefixes = _prefixes(keys)
-        found = [prefix for prefix in prefixes if prefix in by_path]
+        found = [prefix for prefix in prefixes if prefix in spec_at]
         if found:
             unused.pop(found[0], None)
         if isinstance(node, (Tensor, Quantized)):
             path = name + prefixes[-1]
             if not found:
                 raise ValueError(f"{where}: {path} has no spec. Use P() if it is replicated.")
-            layout = _layout(where, path, len(node.shape), by_path[found[0]], axes)
+            layout = _layout(where, path, len(node.shape), spec_at[found[0]], axes)
             leaves += _parts(path, node, layout)
     if unused:
         paths = some([name + path for path in unused])
         raise ValueError(f"{where}: there is a spec for {paths}, but no such leaf.")
 
     order = [index for _, index in sorted([(leaf.path, i) for i, leaf in enumerate(leaves)])]
-    everything, structure = torch_pytree.tree_flatten(tree)
+    _, refill = partition(tree)
 
-    def rebuild(new: list[Any]) -> Any:
-        by_index = {index: new[position] for position, index in enumerate(order)}
-        tensors = iter([by_index[index] for index in range(len(order))])
-        filled = [next(tensors) if isinstance(leaf, Tensor) else leaf for leaf in everything]
-        return torch_pytree.tree_unflatten(filled, structure)
+    def rebuild(new: Any) -> Any:
+        by_index = dict(zip(order, new, strict=True))
+        return refill([by_index[index] for index in range(len(order))])
 
     return [leaves[index] for index in order], rebuild
 
@@ -126,7 +125,7 @@ def _layout(where: str, path: str, ndim: int, spec: Any, axes: list[Axis]) -> La
     spec = P() if spec is None else spec
     if not isinstance(spec, P):
         raise TypeError(f"{where}: the spec of {path} must be like P('dp', None), not {spec!r}.")
-    by_name = {axis[0]: axis for axis in axes}
+    by_name = {axis.name: axis for axis in axes}
     names = [name for entry in spec.dims for name in _names(entry)]
     if any(name not in by_name for name in names):
         raise ValueError(
@@ -142,7 +141,7 @@ def _layout(where: str, path: str, ndim: int, spec: Any, axes: list[Axis]) -> La
 
 
 def _parts(path: str, node: Tensor | Quantized, layout: Layout) -> list[Leaf]:
-    """A node's tensors. Scales are cut like the data, except where one spans the whole dim."""
+    """A node's tensors. Scales are sharded like the data, except where one spans the whole dim."""
     if isinstance(node, Tensor):
         return [Leaf(path, node, layout)]
     scale = [() if n == -1 else axes for n, axes in zip(extents(node), layout, strict=True)]
