@@ -23,6 +23,7 @@ R = TypeVar("R")
 
 Slot = tuple[dict[str, Any], str]  # where a module keeps a tensor: one of its dicts, and a name
 
+# A module's lock is held while other tensors stand in for its own.
 _LOCKS: weakref.WeakKeyDictionary[nn.Module, threading.RLock] = weakref.WeakKeyDictionary()
 
 

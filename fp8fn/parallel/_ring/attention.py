@@ -16,6 +16,7 @@ from fp8fn._layers.attention import (
     operands,
 )
 from fp8fn._state import ScaleState, bins_of
+from fp8fn.parallel._comm.linear_maps import linear_map
 from fp8fn.parallel._comm.mesh import Axis
 from fp8fn.parallel._ring.ring import Ring, attend_in_ring
 from fp8fn.parallel._ring.sequence import as_axis, check_shard
@@ -76,7 +77,8 @@ def _attend(
     check_same_device(_WHERE, q=q, k=k, v=v, documents=documents, **states)
     band, scale = band_of(length, causal, window), checked_scale(_WHERE, scale)
     ring = Ring(axis, length, band, scale, fp8, (2, *k.shape))
-    return attend_in_ring(ring, q, k, v, documents, bins)
+    # The identity turns a missing gradient into zeros: other ranks wait for this one's backward.
+    return linear_map(attend_in_ring(ring, q, k, v, documents, bins), lambda out: out)
 
 
 def _bins(state: Any, fp8: bool) -> list[Tensor]:

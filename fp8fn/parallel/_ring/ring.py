@@ -18,7 +18,6 @@ from fp8fn.kernels.attention.zigzag import Band, Share
 from fp8fn.kernels.cast.fusible import is_traced
 from fp8fn.kernels.ops import after
 from fp8fn.parallel._comm import wire
-from fp8fn.parallel._comm.linear_maps import linear_map
 from fp8fn.parallel._comm.mesh import Axis
 from fp8fn.parallel._ring.message import decode_message, pack
 
@@ -72,18 +71,11 @@ class Ring:
         return q, kv, documents, where, [self.band.before, self.band.after], self.scale
 
 
-def attend_in_ring(
-    ring: Ring, q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None, bins: list[Tensor]
-) -> Tensor:
-    """This rank's output. `bins` are those of the keys and of the values, or empty."""
-    # The identity turns a missing gradient into zeros: other ranks wait for this one's backward.
-    return linear_map(_attention(ring, q, k, v, documents, bins), lambda out: out)
-
-
 def _forward(
     ring: Ring, wanted: Any, q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None,
     bins: list[Tensor],
 ) -> tuple[Tensor, dict[str, Any]]:  # fmt: skip
+    """This rank's output. `bins` are those of the keys and of the values, or empty."""
     own = torch.stack([k, v])
     own, observed = pack(own, bins, ring.share, documents, ring.axis) if ring.fp8 else (own, [])
     if documents is not None:
@@ -120,4 +112,4 @@ def _backward(
     return *(x.to(q.dtype).detach() for x in (grad_q, *grad_kv)), None, observed
 
 
-_attention = custom_vjp(_forward, _backward)
+attend_in_ring = custom_vjp(_forward, _backward)

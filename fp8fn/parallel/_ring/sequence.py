@@ -44,7 +44,8 @@ def as_axis(where: str, axis: DeviceMesh | Axis) -> Axis:
 
 def check_shard(where: str, name: str, x: Tensor, dim: int, length: Any, axis: Axis) -> None:
     """Along `dim`, `x` must be a shard of `length` tokens."""
-    if not isinstance(length, (int, torch.SymInt)) or isinstance(length, bool) or length < 0:
+    is_integer = isinstance(length, (int, torch.SymInt)) and not isinstance(length, bool)
+    if not is_integer or length < 0:
         raise ValueError(f"{where}: length must be an integer of 0 or more, not {length!r}.")
     size = Share(length, axis.size, axis.rank).size
     if x.shape[dim] != size:

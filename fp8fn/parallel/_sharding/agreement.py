@@ -2,13 +2,12 @@
 
 import zlib
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fp8fn._checks import some
-from fp8fn._internals import in_graph
+from fp8fn._internals import in_graph, levels
 from fp8fn.kernels.ops import after
 from fp8fn.parallel._comm import wire
 from fp8fn.parallel._comm.linear_maps import linear_map
@@ -31,10 +30,10 @@ def checked(name: str, leaves: list[Leaf], axes: list[Axis], device: str) -> lis
         f"shard_map: the ranks disagree on the structure, shapes or dtypes of the {name}. "
         f"This one has {some(lines, most=12)}."
     )
-    token = _require(digest, axes, axes, complaint)
+    token = levels(_require(digest, axes, axes, complaint))[-1]  # plain, for use in a Function
     results = []
     for path, x, layout in leaves:
-        x = _After.apply(x, token)
+        x = linear_map(x, lambda x: after(x, token))
         if replicated := replicated_axes(layout, axes):
             complaint = (
                 f"shard_map: {path} is declared replicated along "
@@ -69,21 +68,3 @@ def _differ(copies: Tensor) -> Tensor:
     slack = 0 if copies.itemsize == 1 else 4 * torch.finfo(copies.dtype).eps
     copies = copies if copies.itemsize > 2 else copies.float()
     return ~torch.isclose(copies, copies[:1], rtol=slack, atol=0, equal_nan=True).all()
-
-
-class _After(torch.autograd.Function):
-    """`x`, but not before `token` exists."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x: Tensor, token: Tensor) -> Tensor:
-        return after(x, token)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return grad, None
