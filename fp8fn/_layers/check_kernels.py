@@ -217,7 +217,7 @@ def _norm(
 def _swiglu(
     plan: Plan, gate: Tensor, up: Tensor, grad: Tensor, bins: Tensor | None, device: torch.device
 ) -> _Errors:
-    spec, later, keep = plan.forward.a, plan.grad_weight.b, fused.kept_for_backward(plan.target)
+    spec, later, keep = plan.forward.a, plan.grad_weight.b, fused.residual_spec(plan.target)
     if spec is None:
         return
     state, grad_there = _to(bins, device), grad.to(device)

@@ -10,7 +10,7 @@ from fp8fn._layers.rms_norm import origin
 from fp8fn._layers.route import Route
 from fp8fn.kernels.cast import fused
 from fp8fn.kernels.cast.fused import Normed
-from fp8fn.kernels.cast.prepare import prepare_part
+from fp8fn.kernels.cast.prepare import prepare
 from fp8fn.kernels.cast.specs import Casts, Operand
 
 
@@ -55,7 +55,9 @@ class Input(NamedTuple):
             return fused.prepare_rms_norm(
                 normed, spec, None, self.bins, values=self.values, later=later
             )
-        return prepare_part(self.values, spec, later, self.bins, route.whole_amax("x", spec, later))
+        return prepare(
+            self.values, spec, later, self.bins, whole_amax=route.whole_amax("x", spec, later)
+        )
 
     def residual(self, casts: Casts, keep: bool) -> "Input":
         """What backward reads: the amax, and with `keep` the nearest thing to X.mT."""

@@ -117,9 +117,9 @@ def _forward(static: _Static, wanted: Any, x: Input, weights: Weights, down: Wei
 
     keep, spec = early or of_down.values, last.plan.forward.a
     in_fp8 = all(route.plan.grad_input.a and route.plan.grad_weight.a for route in (*pair, last))
-    kept_as = fused.kept_for_backward(last.plan.target) if keep and in_fp8 else None
+    saved_as = fused.residual_spec(last.plan.target) if keep and in_fp8 else None
     hidden, hidden_amax, gated = fused.prepare_swiglu(
-        gate, up, spec, down.bins[0], kept_as, last.whole_amax("x", spec)
+        gate, up, spec, down.bins[0], saved_as, last.whole_amax("x", spec)
     )
     del gate, up
     (y,), (down,) = siblings.forward([last], False, hidden, [down], early)
@@ -168,7 +168,7 @@ def _swiglu_grads(
     for_weights: bool,
 ) -> tuple[Sequence[Tensor], Sequence[Casts]]:
     """The gradients of gate and up: as values if some matmul reads those, and else as casts."""
-    if gated.kept_as is None:
+    if gated.saved_as is None:
         return [x.to(grad.dtype) for x in fused.swiglu_grads(grad, *gated.values(grad))], ()
     straight, transposed = route.grad_specs(for_x or not for_weights, for_weights)
     bins = (weights[0].bins[2], weights[1].bins[2])

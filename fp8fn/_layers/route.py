@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fp8fn._layers.memo import Table
 from fp8fn._layers.plan import Plan
-from fp8fn.kernels.cast.prepare import WholeAmax, prepare, prepare_part
+from fp8fn.kernels.cast.prepare import WholeAmax, prepare
 from fp8fn.kernels.cast.specs import Casts, Operand, OperandSpec
 from fp8fn.kernels.gemm.matmul import warn_if_emulated
 
@@ -98,7 +98,7 @@ class Route:
     def cast_grad(self, grad: Tensor, for_x: bool, for_weight: bool, bins: Tensor | None) -> Casts:
         straight, transposed = self.grad_specs(for_x, for_weight)
         whole_amax = self.whole_amax("grad", straight, transposed)
-        return prepare_part(grad, straight, transposed, bins, whole_amax)
+        return prepare(grad, straight, transposed, bins, whole_amax=whole_amax)
 
     @property
     def casts_grad_alone(self) -> bool:

@@ -61,7 +61,7 @@ def uses(recipe, target):
     x = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
     bins = x.new_empty(256, dtype=torch.float32) if recipe.delayed else None
     normed = fused.Normed(x, x[0], x.new_empty((4096, 1), dtype=torch.float32), True)
-    keep = fused.kept_for_backward(target)
+    keep = fused.residual_spec(target)
     gated = fused.Gated(*[prepare(x, keep, None)[0]] * 2, keep)
 
     def multiply(product):

@@ -52,7 +52,7 @@ def traffic(call, size):
 def test_casts_read_as_seldom_as_they_can_and_write_only_fp8(recipe, sm):
     plan, x, reads = plan_for(recipe, sm), meta(1024, 1024), READS[recipe]
     bins = meta(256, dtype=torch.float32) if recipe == "delayed" else None
-    needs, keep = (plan.grad_input.a, plan.grad_weight.a), fused.kept_for_backward(plan.target)
+    needs, keep = (plan.grad_input.a, plan.grad_weight.a), fused.residual_spec(plan.target)
     normed = fused.Normed(x, x[0], meta(1024, 1, dtype=torch.float32), True)
     gated = fused.prepare_swiglu(x, x, plan.forward.a, bins, keep)[2]
     expected = [

@@ -57,7 +57,7 @@ def test_rms_norm(recipe, sm, dtype, weight_dtype, rounds_twice, device):
 @pytest.mark.parametrize(("dtype", "keeps_fp8"), [(BF16, True), (FP32, False)])
 def test_swiglu_forward_and_backward(recipe, sm, dtype, keeps_fp8, device):
     plan = plan_for(recipe, sm)
-    keep = fused.kept_for_backward(plan.target) if keeps_fp8 else None
+    keep = fused.residual_spec(plan.target) if keeps_fp8 else None
     gate, up, grad = (3 * torch.randn(3, 37, 150, device=device)).to(dtype)
     needs = plan.grad_input.a, plan.grad_weight.a
     with Watch() as watch:
@@ -121,7 +121,7 @@ def test_each_candidate_matches_its_reference_on_values_that_are_not_finite(
 @pytest.mark.slow
 def test_fused_casts_trace_for_any_token_count(device):
     plan = plan_for("mxfp8", 100)
-    keep, needs = fused.kept_for_backward(plan.target), (plan.grad_input.a, plan.grad_weight.a)
+    keep, needs = fused.residual_spec(plan.target), (plan.grad_input.a, plan.grad_weight.a)
     gate, up = torch.randn(2, 9, 40, device=device)
 
     def step(gate, up):

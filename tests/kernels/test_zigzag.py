@@ -3,15 +3,15 @@ import itertools
 import pytest
 import torch
 
-from fp8fn.kernels.attention.zigzag import Band, Share
+from fp8fn.kernels.attention.zigzag import Band, Shard
 from tests.attention import mask, positions
 
 
 def tiles_of(band, length, ranks, rank, rows):
     """Each tile of a rank on its way round the ring, with the rank that its keys are from."""
-    queries = Share(length, ranks, rank)
+    queries = Shard(length, ranks, rank)
     for distance in band.distances(queries):
-        keys = Share(length, ranks, (rank - distance) % ranks)
+        keys = Shard(length, ranks, (rank - distance) % ranks)
         yield from ((tile, keys.rank) for tile in band.tiles(queries, keys, rows, small=False))
 
 

@@ -23,7 +23,7 @@ from fp8fn.kernels.attention import tile as attention
 from fp8fn.kernels.attention import varlen
 from fp8fn.kernels.attention.mask import Mask
 from fp8fn.kernels.attention.tile import Kernel, Scores
-from fp8fn.kernels.attention.zigzag import Band, Share
+from fp8fn.kernels.attention.zigzag import Band, Shard
 from fp8fn.kernels.formats import wide
 from fp8fn.kernels.ops import operator
 
@@ -84,7 +84,7 @@ def scale_of(q: Tensor, scale: float | None) -> float:
 def _mask(documents: Tensor | None, where: list[int], band: list[int]) -> Mask:
     length, ranks, rank, source = where
     ids = () if documents is None else (documents[rank], documents[source])
-    return Mask(Share(length, ranks, rank), Share(length, ranks, source), Band(*band), *ids)
+    return Mask(Shard(length, ranks, rank), Shard(length, ranks, source), Band(*band), *ids)
 
 
 def forward_by_tiles_(

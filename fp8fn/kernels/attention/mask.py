@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp8fn.kernels.attention.zigzag import Band, Share
+from fp8fn.kernels.attention.zigzag import Band, Shard
 
 
 class Mask(NamedTuple):
@@ -14,8 +14,8 @@ class Mask(NamedTuple):
     The ids are [batch, tokens]. Both are None where the band alone decides.
     """
 
-    queries: Share
-    keys: Share
+    queries: Shard
+    keys: Shard
     band: Band
     query_ids: Tensor | None = None
     key_ids: Tensor | None = None

@@ -101,9 +101,9 @@ def _strided(x: Tensor | None) -> tuple[Any, ...] | None:
 
 def _where(mask: Mask) -> tuple[Any, ...]:
     ids = (None if x is None else x.contiguous() for x in (mask.query_ids, mask.key_ids))
-    share, band = mask.queries, mask.band
-    sizes = share.size, share.length, share.chunk
-    return *ids, *sizes, *share.starts, *mask.keys.starts, band.before, band.after
+    shard, band = mask.queries, mask.band
+    sizes = shard.size, shard.length, shard.chunk
+    return *ids, *sizes, *shard.starts, *mask.keys.starts, band.before, band.after
 
 
 def _spans(mask: Mask, q: Tensor, tiles: Tiling, *, of_keys: bool) -> tuple[Any, Any]:

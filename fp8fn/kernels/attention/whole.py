@@ -13,7 +13,7 @@ from torch import Tensor
 from fp8fn.kernels.attention import hop, tile, varlen
 from fp8fn.kernels.attention.mask import Mask
 from fp8fn.kernels.attention.tile import Kernel, Scores
-from fp8fn.kernels.attention.zigzag import Band, Share
+from fp8fn.kernels.attention.zigzag import Band, Shard
 from fp8fn.kernels.formats import wide
 from fp8fn.kernels.ops import operator
 
@@ -68,12 +68,12 @@ def attend_whole_backward(
 
 
 def _mask(q: Tensor, query_ids: Tensor | None, key_ids: Tensor | None, band: list[int]) -> Mask:
-    share = Share(q.shape[2], 1, 0)
+    shard = Shard(q.shape[2], 1, 0)
     if query_ids is not None and key_ids is not None and query_ids.is_cpu and query_ids.numel():
         first = query_ids[:, :1]  # a CPU need not wait to learn that no sequence is packed
         if ((query_ids == first) & (key_ids == first) & (first >= 0)).all():
             query_ids = key_ids = None
-    return Mask(share, share, Band(*band), query_ids, key_ids)
+    return Mask(shard, shard, Band(*band), query_ids, key_ids)
 
 
 def _one_tile(mask: Mask, scale: float, q: Tensor) -> tuple[Kernel, Scores] | None:

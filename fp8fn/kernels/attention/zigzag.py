@@ -1,6 +1,6 @@
 """Which tokens a rank holds, and which tiles of two ranks' scores a mask leaves.
 
-A sequence is padded at its end and cut into two chunks for each of n ranks. Rank r holds chunks r
+A sequence is padded at its end and split into two chunks for each of n ranks. Rank r holds chunks r
 and 2n - 1 - r, an early and a late one, so that causal attention gives all ranks the same work.
 """
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     """A rank's part of `length` tokens. Its positions rise, so its padding comes last."""
 
     length: int
@@ -53,7 +53,7 @@ class Share:
 
 @dataclass(frozen=True)
 class Tile:
-    """Some of one share's queries and some of another's keys.
+    """Some of one shard's queries and some of another's keys.
 
     Positions hide some of its scores: if `causal` those above the diagonal, and if `banded` any.
     """
@@ -76,13 +76,13 @@ class Band:
         queries = queries.unsqueeze(-1)
         return (keys >= queries - self.before) & (keys <= queries + self.after)
 
-    def distances(self, share: Share) -> list[int]:
+    def distances(self, shard: Shard) -> list[int]:
         """How far back round the ring the keys may be that some rank's queries see."""
         # Ranks that are d apart hold chunks with at least d - 1 others between them.
-        reach, ranks = self.before, share.ranks
-        return [0, *(d for d in range(1, ranks) if (min(d, ranks - d) - 1) * share.chunk < reach)]
+        reach, ranks = self.before, shard.ranks
+        return [0, *(d for d in range(1, ranks) if (min(d, ranks - d) - 1) * shard.chunk < reach)]
 
-    def tiles(self, queries: Share, keys: Share, rows: int, *, small: bool) -> Iterator[Tile]:
+    def tiles(self, queries: Shard, keys: Shard, rows: int, *, small: bool) -> Iterator[Tile]:
         """Tiles that cover each visible score once, and no padding.
 
         One that is banded has at most `rows` queries. With `small`, so has every other.
@@ -100,7 +100,7 @@ class Band:
                 if tile.keys.start < tile.keys.stop:
                     yield tile
 
-    def _tile(self, queries: Share, keys: Share, start: int, stop: int) -> Tile:
+    def _tile(self, queries: Shard, keys: Shard, start: int, stop: int) -> Tile:
         first, last = (
             (keys.count(position - self.before), keys.count(position + self.after + 1))
             for position in (queries.position(start), queries.position(stop - 1))

@@ -17,7 +17,6 @@ from fp8fn.kernels.cast.prepare import (
     by_triton,
     prepare,
     prepare_by_triton,
-    prepare_part,
 )
 from fp8fn.kernels.cast.specs import Casts, Join, Operand, OperandSpec
 from fp8fn.kernels.formats import SOURCE_DTYPES, Cast
@@ -71,11 +70,11 @@ def prepare_rms_norm(
 
 
 class Gated(NamedTuple):
-    """SwiGLU's two matrices as backward has them: in FP8 as `kept_as` says, or as they were."""
+    """SwiGLU's two matrices as backward has them: in FP8 as `saved_as` says, or as they were."""
 
     gate: Operand
     up: Operand
-    kept_as: OperandSpec | None
+    saved_as: OperandSpec | None
 
     def values(self, earlier: Tensor) -> tuple[Tensor, Tensor]:
         """Both in fp32. A compiled graph decodes them only once `earlier` exists."""
@@ -90,22 +89,22 @@ class Gated(NamedTuple):
 
     def inputs_for(self, *specs: OperandSpec | None) -> list[Tensor]:
         """What a Triton kernel reads to make these casts, or nothing if there is no such kernel."""
-        in_runs = self.kept_as is None or self.kept_as.cast.block == _RUN
+        in_runs = self.saved_as is None or self.saved_as.cast.block == _RUN
         if not (in_runs and by_triton(self.gate.data, *specs)):
             return []
         return [tensor for tensor in (*self.gate[:2], *self.up[:2]) if tensor is not None]
 
     def _decode(self, operand: Operand, earlier: Tensor) -> Tensor:
         data, scale, _ = operand
-        if self.kept_as is None or scale is None:
+        if self.saved_as is None or scale is None:
             return data.float()
-        if fusible.supports(data, data.dtype, self.kept_as.cast.block):
+        if fusible.supports(data, data.dtype, self.saved_as.cast.block):
             return fusible.decode(data, scale, after=earlier)
-        return ops.decode(data, scale, list(self.kept_as.cast.block), torch.float32)
+        return ops.decode(data, scale, list(self.saved_as.cast.block), torch.float32)
 
 
-def kept_for_backward(target: Target) -> OperandSpec:
-    """How gate and up are kept. With powers of two, the block decides only what underflows."""
+def residual_spec(target: Target) -> OperandSpec:
+    """How gate and up are saved. With powers of two, the block decides only what underflows."""
     block = _RUN if target.triton else blocks.ROW
     return OperandSpec(Cast(torch.float8_e4m3fn, block, True), True, False, target.triton)
 
@@ -125,21 +124,27 @@ def prepare_swiglu(
     up: Tensor,
     spec: OperandSpec | None,
     bins: Tensor | None,
-    keep: OperandSpec | None,
+    residual: OperandSpec | None,
     whole_amax: WholeAmax = None,
 ) -> tuple[Operand, Tensor | None, Gated]:
     """Forward: the product as an operand, its amax as for `prepare`, and what backward needs."""
-    if spec and by_triton(gate, spec, keep) and gate.dtype == up.dtype:
+    if spec and by_triton(gate, spec, residual) and gate.dtype == up.dtype:
         (operand, _, amax), *pair = prepare_by_triton(
-            (gate, up), spec, None, [bins], source="swiglu", keep=keep, whole_amax=whole_amax
+            (gate, up),
+            spec,
+            None,
+            [bins],
+            source="swiglu",
+            residual=residual,
+            whole_amax=whole_amax,
         )
         assert operand is not None
-        kept = [casts[0] for casts in pair if casts[0]] or [Operand(gate), Operand(up)]
-        return operand, amax, Gated(kept[0], kept[1], keep)
+        saved = [casts[0] for casts in pair if casts[0]] or [Operand(gate), Operand(up)]
+        return operand, amax, Gated(saved[0], saved[1], residual)
     hidden = swiglu(gate, up)
-    operand, _, amax = prepare_part(hidden, spec, None, bins, whole_amax)
-    kept = [prepare(x, keep, None)[0] or Operand(x) for x in (gate, up)]
-    return operand or Operand(hidden), amax, Gated(kept[0], kept[1], keep)
+    operand, _, amax = prepare(hidden, spec, None, bins, whole_amax=whole_amax)
+    saved = [prepare(x, residual, None)[0] or Operand(x) for x in (gate, up)]
+    return operand or Operand(hidden), amax, Gated(saved[0], saved[1], residual)
 
 
 def prepare_swiglu_t(
@@ -149,7 +154,7 @@ def prepare_swiglu_t(
     earlier: Tensor,
     whole_amax: WholeAmax = None,
 ) -> Operand:
-    """Backward: the transpose of the product, which is made anew from what was kept."""
+    """Backward: the transpose of the product, which is made anew from the residuals."""
     if inputs := gated.inputs_for(spec):
         ((_, operand, _),) = prepare_by_triton(
             *(inputs, None, spec, [bins]),
@@ -159,7 +164,7 @@ def prepare_swiglu_t(
         )
     else:
         hidden = swiglu(*gated.after(earlier).values(earlier))
-        _, operand, _ = prepare_part(hidden, None, spec, bins, whole_amax)
+        _, operand, _ = prepare(hidden, None, spec, bins, whole_amax=whole_amax)
     assert operand is not None
     return operand
 
@@ -188,6 +193,6 @@ def prepare_swiglu_grads(
     assert join is None
     of_gate, of_up = swiglu_grads(grad, *gated.values(grad))
     return (
-        prepare_part(of_gate, straight, transposed, bins[0], whole_amax),
-        prepare_part(of_up, straight, transposed, bins[1], whole_amax),
+        prepare(of_gate, straight, transposed, bins[0], whole_amax=whole_amax),
+        prepare(of_up, straight, transposed, bins[1], whole_amax=whole_amax),
     )

@@ -24,7 +24,7 @@ from fp8fn.kernels.cast.specs import (
     fits_a_tile,
 )
 
-# For a matrix that is one rank's part of a tensor: the amax of the whole, from that part.
+# For a matrix that is a shard of a tensor: the amax of the whole, from that shard.
 WholeAmax = Callable[[Tensor], Tensor] | None
 Optionals = Sequence[Tensor | None]
 
@@ -44,6 +44,7 @@ def prepare(
     *,
     later: OperandSpec | None = None,
     earlier: Tensor | None = None,
+    whole_amax: WholeAmax = None,
     fuse: bool = True,
 ) -> Casts:
     """The operands for `x` and for `x.mT`, cast together, and the amax if either has one scale.
@@ -53,6 +54,7 @@ def prepare(
     """
     if straight is None and transposed is None:
         return Casts()
+    amax = amax if whole_amax is None else whole_amax(x)
     if by_triton(x, straight, transposed):
         return prepare_by_triton(
             [x], straight, transposed, [bins], [amax], later=later, earlier=earlier
@@ -80,15 +82,15 @@ def prepare_by_triton(
     *,
     source: str = "plain",
     later: OperandSpec | None = None,
-    keep: OperandSpec | None = None,
+    residual: OperandSpec | None = None,
     join: Join | None = None,
     whole_amax: WholeAmax = None,
     earlier: Tensor | None = None,
 ) -> list[Casts]:
     """`prepare` in one kernel, for as many of the source's matrices as there are `bins`.
 
-    Each of those gets the whole of an operand that is joined. The `keep` operands come last.
-    `whole_amax` is shown a matrix of one element, which is the amax of this part.
+    Each of those gets the whole of an operand that is joined. The `residual` operands come last.
+    `whole_amax` is shown a matrix of one element, which is the amax of this shard.
     """
     count, measure = len(bins), None
     if whole_amax is not None:
@@ -103,19 +105,8 @@ def prepare_by_triton(
         block = later.cast.block[::-1]
         # If a pass for the amaxes runs anyway, it saves backward its own.
         measure = None if fits_a_tile(block) or fits_a_tile(straight.cast.block) else block
-    spec = cast_spec(straight, transposed, True, source, count, measure, given, keep, join)
+    spec = cast_spec(straight, transposed, True, source, count, measure, given, residual, join)
     return [_for_later(casts, spec, later) for casts in _run(spec, tensors, bins, amaxes, earlier)]
-
-
-def prepare_part(
-    x: Tensor,
-    straight: OperandSpec | None,
-    transposed: OperandSpec | None,
-    bins: Tensor | None,
-    whole_amax: WholeAmax,
-) -> Casts:
-    """`prepare`, for a matrix that may be one rank's part of a tensor."""
-    return prepare(x, straight, transposed, bins, None if whole_amax is None else whole_amax(x))
 
 
 def _for_later(casts: Casts, spec: CastSpec, later: OperandSpec | None) -> Casts:

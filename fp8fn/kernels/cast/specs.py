@@ -122,7 +122,7 @@ class CastSpec:
         source: how the matrices come from the call's tensors, as in `triton.sources.make`.
         measure: a block whose amaxes are found too.
         given: whether the call has each matrix's amaxes, in the one block of its operands.
-        keep: the operand for each of the source's two further matrices.
+        residual: the operand for each of the source's two further matrices.
     """
 
     straight: OperandSpec | None
@@ -132,7 +132,7 @@ class CastSpec:
     count: int = 1
     measure: Block | None = None
     given: bool = False
-    keep: OperandSpec | None = None
+    residual: OperandSpec | None = None
     join: Join | None = None
 
     @functools.cached_property
@@ -148,8 +148,8 @@ class CastSpec:
             _side(self.straight, False, join.straight),
             _side(self.transposed, True, join.transposed),
         )
-        kept = [(_side(self.keep, False, False), None)] * (2 if self.keep else 0)
-        return [*[pair] * self.count, *kept]
+        saved = [(_side(self.residual, False, False), None)] * (2 if self.residual else 0)
+        return [*[pair] * self.count, *saved]
 
     @functools.cached_property
     def sides(self) -> list[list[Side]]:

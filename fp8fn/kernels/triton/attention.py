@@ -30,7 +30,7 @@ def _place(heads: Value, size: Value, ROWS: tl.constexpr) -> Value:
 
 @triton.jit
 def _count(position: Value, theirs: Value, length: Value, chunk: Value) -> Value:
-    """`Share.count`, for the share whose chunks start at `theirs`."""
+    """`Shard.count`, for the shard whose chunks start at `theirs`."""
     end = tl.minimum(position, length)
     early = tl.minimum(tl.maximum(end - theirs[0], 0), chunk)
     return early + tl.minimum(tl.maximum(end - theirs[1], 0), chunk)

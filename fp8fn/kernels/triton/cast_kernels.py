@@ -68,14 +68,13 @@ def _measure(
 
 @triton.jit
 def amax_kernel(
-    LOAD: tl.constexpr, parts: Value, DELAYED: tl.constexpr,
-    TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Raise zeroed amax grids to the tiles' magnitudes. If DELAYED, only where a state is empty."""
+    LOAD: tl.constexpr, parts: Value, TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr
+) -> None:
+    """Raise zeroed amax grids to the tiles' magnitudes. With a state, only while that is empty."""
     tile = tl.program_id(0)
     for p in tl.static_range(tl.constexpr(parts.__len__())):
         count = _count(parts[p], TILE_ROWS, TILE_COLS)
-        if DELAYED:
+        if parts[p].matrices[0].bins is not None:
             stop = 0
             for i in tl.static_range(tl.constexpr(parts[p].matrices.__len__())):
                 if tiles.highest_bin(parts[p].matrices[i].bins) == 0:

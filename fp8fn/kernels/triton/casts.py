@@ -79,7 +79,7 @@ def _plan_cast(static: Any, inputs: list[Tensor], device: torch.device) -> Bluep
     index = tl.constexpr(tl.int32 if span < 2**30 else tl.int64)  # with room for a tile's overhang
 
     def launch(
-        name: str, matrices: Sequence[Any], last: Any, held: list[Candidate], padded: bool = False
+        name: str, matrices: Sequence[Any], held: list[Candidate], padded: bool, sharers: int
     ) -> Launch:
         each = len(matrices) // len(source.parts)
         parts = []
@@ -88,17 +88,10 @@ def _plan_cast(static: Any, inputs: list[Tensor], device: torch.device) -> Bluep
             whole = tl.constexpr(all(n % TILE == 0 for n in shape))
             own = tuple(matrices[i * each : (i + 1) * each])
             parts.append(cast_kernels.Part._make((args, own, *shape, *covered, whole, index)))
-        sharers = last if name == "cast" else 1
         first, *further = [(part.height * sharers, part.width) for part in parts]
-        kernel, args = getattr(cast_kernels, f"{name}_kernel"), (source.load, tuple(parts))
-        return Launch(
-            source.name + name,
-            kernel,
-            (*args, tl.constexpr(last)),
-            first,
-            held,
-            further_shapes=further,
-        )
+        kernel = getattr(cast_kernels, f"{name}_kernel")
+        args = source.load, tuple(parts), *([tl.constexpr(sharers)] if name == "cast" else [])
+        return Launch(source.name + name, kernel, args, first, held, further_shapes=further)
 
     if grids:
         measured = [
@@ -108,7 +101,7 @@ def _plan_cast(static: Any, inputs: list[Tensor], device: torch.device) -> Bluep
             )
             for i in range(spec.count)
         ]
-        call = launch("amax", measured, bool(bins), _candidates([]))
+        call = launch("amax", measured, _candidates([]), padded=False, sharers=1)
         if bins:
             steps.append(Step(call._replace(most_programs=_IDLE_PROGRAMS), bins, []))
         else:
@@ -124,7 +117,7 @@ def _plan_cast(static: Any, inputs: list[Tensor], device: torch.device) -> Bluep
         padded = sharers > 1 or any(side.layout in layouts.FLAT for side in sides)
         reads = [*tensors, *(bins or grids.values())]
         writes = results if bins else results[bool(spec.measured) :]
-        steps.append(Step(launch("cast", sinks, sharers, held, padded), reads, writes))
+        steps.append(Step(launch("cast", sinks, held, padded, sharers), reads, writes))
     return Blueprint(results, steps, zeroed=bool(spec.measured))
 
 
@@ -147,7 +140,7 @@ def _sinks(
             span = _span(side.cast.block, grids.get((i, side.cast.block)))
             layout = layouts.ALL.index(side.layout)
             constants = map(tl.constexpr, (layout, side.column_major, repeats))
-            seen.append(tiles.Side(span, data.view(torch.uint8), bits, within, *constants))
+            seen.append(tiles.Output(span, data.view(torch.uint8), bits, within, *constants))
         state, fmt = bins[i] if i < len(bins) else None, _format(sides[0].cast, device)
         sinks.append(tiles.Sink(tuple(seen), state, fmt, tl.constexpr(not spec.given)))
         if spec.join is not None:
@@ -168,9 +161,9 @@ def _span(block: Block, amax: Tensor | None) -> tiles.Span:
     return tiles.Span(None if amax is None else amax.view(torch.int32), *map(tl.constexpr, block))
 
 
-def _format(cast: Cast, device: torch.device) -> tiles.Format:
+def _format(cast: Cast, device: torch.device) -> tiles.Encoding:
     fmt = FORMATS[cast.dtype]
     (bits,) = struct.unpack("i", struct.pack("f", fmt.max))
     numbers = (_DTYPES[cast.dtype], fmt.max, bits, fmt.min_normal, fmt.rounder)
     constants = (*numbers, cast.power_of_two, converts_natively(device))
-    return tiles.Format(*map(tl.constexpr, constants))
+    return tiles.Encoding(*map(tl.constexpr, constants))

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import optree
 import torch
 from torch import Tensor
 
@@ -85,7 +86,9 @@ class _Program:
     def _launch_by_triton(self, tensors: list[Tensor]) -> None:
         launchers = []
         for call, reads, writes, *flops in self.steps:
-            args, reads, writes = self._real((call.args, reads, writes), tensors)
+            planned: Any = (call.args, reads, writes)
+            real: Any = optree.tree_map(lambda x: self._real(x, tensors), planned)
+            args, reads, writes = real
             if settled := launch.run(call._replace(args=args), reads, writes, *flops):
                 start, tile = settled
                 launchers.append((start, self._filler((*call.args, tile.rows, tile.cols))))
@@ -93,14 +96,12 @@ class _Program:
             self.launchers = launchers  # type: ignore[assignment]
 
     def _real(self, planned: Any, tensors: list[Tensor]) -> Any:
-        """`planned`, with views of the call's own tensors in place of the meta ones."""
-        if isinstance(planned, Tensor):
-            base = tensors[self.indices[planned.untyped_storage()]].view(planned.dtype)
-            start = base.storage_offset() + planned.storage_offset()
-            return base.as_strided(planned.shape, planned.stride(), start)
-        if not isinstance(planned, (tuple, list)):
+        """For a meta tensor, the same view of the call's own tensor."""
+        if not isinstance(planned, Tensor):
             return planned
-        return getattr(planned, "_make", type(planned))(self._real(x, tensors) for x in planned)
+        base = tensors[self.indices[planned.untyped_storage()]].view(planned.dtype)
+        start = base.storage_offset() + planned.storage_offset()
+        return base.as_strided(planned.shape, planned.stride(), start)
 
     def _filler(self, planned: tuple[Any, ...]) -> Callable[[list[int]], Any] | None:
         """A function that puts addresses in place of the tensors in `planned`, if it has any."""

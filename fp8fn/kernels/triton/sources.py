@@ -19,7 +19,7 @@ _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16
 _MINUS_LOG2_E = tl.constexpr(-math.log2(math.e))
 
 
-class Source(NamedTuple):
+class Prologue(NamedTuple):
     """For the `args` of each of its `parts`, `load(args, r, c, place)` gives tiles of one shape."""
 
     name: str
@@ -104,7 +104,7 @@ def _matrix(data: Tensor, scale: Tensor | None = None) -> tuple[Any, ...]:
     return (data, data.stride(0), *(() if scale is None else (scale, *scale.stride())))
 
 
-def make(name: str, inputs: Sequence[Tensor], device: torch.device) -> Source:
+def make(name: str, inputs: Sequence[Tensor], device: torch.device) -> Prologue:
     """The source of this name, for inputs whose last stride is 1.
 
     - "plain": each input is a matrix.
@@ -115,22 +115,22 @@ def make(name: str, inputs: Sequence[Tensor], device: torch.device) -> Source:
     - "swiglu_grads": the gradients of gate and up, from the same inputs and then `grad`.
     """
     if name == "plain":
-        return Source("", _plain, [_matrix(x) for x in inputs])
+        return Prologue("", _plain, [_matrix(x) for x in inputs])
     if name.startswith("decoded"):
         (data, grid), block = inputs, (tl.constexpr(int(n)) for n in name.split()[1:])
-        return Source("decoded_", _decoded, [(_matrix(data), grid, *grid.stride(), *block)])
+        return Prologue("decoded_", _decoded, [(_matrix(data), grid, *grid.stride(), *block)])
     if name.startswith("rms_norm"):
         x, weight, rstd = inputs
         promoted = torch.promote_types(x.dtype, weight.dtype)
         steps = (torch.float32, x.dtype) if name == "rms_norm" else (x.dtype, promoted)
         rounding = (tl.constexpr(_DTYPES[dtype]) for dtype in steps)
-        return Source("rms_norm_", _rms_norm, [(_matrix(x), weight, _matrix(rstd), *rounding)])
+        return Prologue("rms_norm_", _rms_norm, [(_matrix(x), weight, _matrix(rstd), *rounding)])
     half = len(inputs) // 2
     gate, up = _matrix(*inputs[:half]), _matrix(*inputs[half : 2 * half])
     approximate = tl.constexpr(device.type != "cpu")  # the interpreter runs no assembly
     if name == "swiglu_grads":
-        return Source(
+        return Prologue(
             "swiglu_grads_", _swiglu_grads, [(gate, up, _matrix(inputs[-1]), approximate)]
         )
     dtype = torch.float32 if name == "swiglu_in_fp32" else inputs[0].dtype
-    return Source("swiglu_", _swiglu, [(gate, up, tl.constexpr(_DTYPES[dtype]), approximate)])
+    return Prologue("swiglu_", _swiglu, [(gate, up, tl.constexpr(_DTYPES[dtype]), approximate)])

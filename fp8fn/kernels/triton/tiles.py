@@ -32,7 +32,7 @@ class Span(NamedTuple):
     COLS: tl.constexpr
 
 
-class Side(NamedTuple):
+class Output(NamedTuple):
     """One orientation of a result. With REPEATS, it has the bytes and scales of the one before.
 
     If the matrix is part of a larger result, `within` is its first row and column there, and that
@@ -48,7 +48,7 @@ class Side(NamedTuple):
     REPEATS: tl.constexpr
 
 
-class Format(NamedTuple):
+class Encoding(NamedTuple):
     """With NATIVE, the GPU's conversion from fp32 rounds and saturates as `reference.encode`."""
 
     DTYPE: tl.constexpr
@@ -66,9 +66,9 @@ class Sink(NamedTuple):
     With OBSERVES, a cast under a warm state writes the amax that it sees.
     """
 
-    sides: tuple[Side, ...]
+    sides: tuple[Output, ...]
     bins: Any
-    format: Format
+    format: Encoding
     OBSERVES: tl.constexpr
 
 

@@ -14,7 +14,7 @@ from einops import rearrange
 from torch import Tensor
 
 from fp8fn.kernels import blocks, ops
-from fp8fn.kernels.attention.zigzag import Share
+from fp8fn.kernels.attention.zigzag import Shard
 from fp8fn.kernels.cast.prepare import prepare
 from fp8fn.kernels.cast.specs import OperandSpec
 from fp8fn.kernels.formats import Cast
@@ -27,12 +27,12 @@ _DATA, _SCALE = torch.float8_e4m3fn, torch.float8_e8m0fnu
 
 
 def pack(
-    kv: Tensor, bins: Sequence[Tensor], share: Share, documents: Tensor | None, axis: Axis
+    kv: Tensor, bins: Sequence[Tensor], shard: Shard, documents: Tensor | None, axis: Axis
 ) -> tuple[Tensor, list[Tensor]]:
     """The message for keys stacked on values, and an observation for each of `bins`, if any."""
     triton, amaxes = target_of(kv.device).triton, []
     if bins:  # whatever the padding holds must not decide the scale
-        real = (share.positions(kv.device) < share.length).unsqueeze(-1)
+        real = (shard.positions(kv.device) < shard.length).unsqueeze(-1)
         kv = kv.where(real if documents is None else real & (documents >= 0)[:, None, :, None], 0)
         amaxes = agree([ops.amax(x, list(blocks.TENSOR), triton) for x in _matrices(kv)], axis)
     message = encode_message(kv, list(bins), amaxes, triton)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fp8fn._autodiff.custom_vjp import custom_vjp
 from fp8fn.kernels.attention.hop import attend, attend_backward
-from fp8fn.kernels.attention.zigzag import Band, Share
+from fp8fn.kernels.attention.zigzag import Band, Shard
 from fp8fn.kernels.cast.fusible import is_traced
 from fp8fn.kernels.ops import after
 from fp8fn.parallel._comm import wire
@@ -43,8 +43,8 @@ class Ring:
     kv_shape: Sequence[int]
 
     @property
-    def share(self) -> Share:
-        return Share(self.length, self.axis.size, self.axis.rank)
+    def shard(self) -> Shard:
+        return Shard(self.length, self.axis.size, self.axis.rank)
 
     def start_pass(self, x: Tensor, steps: int) -> wire.Transfer:
         """Move every rank's `x` by `steps` ranks. That is 1 or -1, unless a window skips hops."""
@@ -53,7 +53,7 @@ class Ring:
 
     def hops(self, message: Tensor, *, reverse: bool) -> Iterator[Hop]:
         """Each message in turn. The next one is in flight while the caller works on it."""
-        distances = self.band.distances(self.share)[:: -1 if reverse else 1]
+        distances = self.band.distances(self.shard)[:: -1 if reverse else 1]
         for here, following in zip(distances, [*distances[1:], distances[-1]], strict=True):
             steps = following - here
             arrival = self.start_pass(message, steps) if steps else None
@@ -77,7 +77,7 @@ def _forward(
 ) -> tuple[Tensor, dict[str, Any]]:  # fmt: skip
     """This rank's output. `bins` are those of the keys and of the values, or empty."""
     own = torch.stack([k, v])
-    own, observed = pack(own, bins, ring.share, documents, ring.axis) if ring.fp8 else (own, [])
+    own, observed = pack(own, bins, ring.shard, documents, ring.axis) if ring.fp8 else (own, [])
     if documents is not None:
         documents = wire.stack(documents, ring.axis).detach()
     hops, out, lse = ring.hops(own, reverse=False), None, None

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fp8fn._autodiff.enclosing import mapped_axes
 from fp8fn._internals import in_graph
-from fp8fn.kernels.attention.zigzag import Share
+from fp8fn.kernels.attention.zigzag import Shard
 from fp8fn.parallel._comm.linear_maps import dim_of, gather, keep
 from fp8fn.parallel._comm.mesh import Axis, Sharding, axis_of, resized
 
@@ -47,7 +47,7 @@ def check_shard(where: str, name: str, x: Tensor, dim: int, length: Any, axis: A
     is_integer = isinstance(length, (int, torch.SymInt)) and not isinstance(length, bool)
     if not is_integer or length < 0:
         raise ValueError(f"{where}: length must be an integer of 0 or more, not {length!r}.")
-    size = Share(length, axis.size, axis.rank).size
+    size = Shard(length, axis.size, axis.rank).size
     if x.shape[dim] != size:
         raise ValueError(
             f"{where}: of {length} tokens, shard_sequence gives each of {axis.size} ranks {size}, "
@@ -82,7 +82,7 @@ def _shard(x: Tensor, axis: Axis, dim: int, fill: float, inside: bool) -> Tensor
     padded = torch.cat([x, x.new_full(resized(x.shape, dim, 1), fill)], dim)
 
     def shards(ranks: Iterable[int]) -> Tensor:
-        positions = [Share(length, axis.size, rank).positions(x.device) for rank in ranks]
+        positions = [Shard(length, axis.size, rank).positions(x.device) for rank in ranks]
         return _take(padded, dim, torch.cat(positions).clamp_max(length))
 
     if inside:  # where each rank holds only a term of a replicated cotangent
