@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -138,6 +139,22 @@ MANAGED_ATTRIBUTES = ("_parameters", "_buffers", "_modules", "_flat_weights", "_
 def tensor_dicts(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The dicts that hold a module's own parameters and buffers. Any tensor may be put in them."""
     return module._parameters, module._buffers
+
+
+_CALL_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def fill_copy(copy: torch.nn.Module, module: torch.nn.Module, copies: dict[int, Any]) -> None:
+    """Give `copy` the attributes of `module`, with the `copies` of its children, found by id.
+
+    Its tensors and the hooks of its calls can then be changed apart from those of `module`.
+    """
+    own = vars(module).copy()
+    own["_modules"] = {name: copies.get(id(child)) for name, child in module._modules.items()}
+    own["_parameters"], own["_buffers"] = module._parameters.copy(), module._buffers.copy()
+    for key in _CALL_HOOKS:
+        own[key] = own[key].copy() if own[key] else OrderedDict()  # which is the faster
+    object.__setattr__(copy, "__dict__", own)
 
 
 def fused_attention(kernel: str, *, backward: bool = False) -> Any:

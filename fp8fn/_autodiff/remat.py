@@ -173,13 +173,3 @@ def _contents(container: Any) -> tuple[list[Any], list[int]]:
         container, lambda node: node is not container, **OPTREE_AS_TORCH
     )
     return structure.entries(), list(map(id, children))
-
-
-def slots(module: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Parameters and buffers, under one name for each place that holds one, tied or not."""
-    params: dict[str, Tensor] = {}
-    buffers: dict[str, Tensor] = {}
-    for prefix, owner in module.named_modules():
-        params.update(owner.named_parameters(prefix, recurse=False, remove_duplicate=False))
-        buffers.update(owner.named_buffers(prefix, recurse=False, remove_duplicate=False))
-    return params, buffers

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from fp8fn._autodiff.closures import attributes, referents, walk
-from fp8fn._internals import MANAGED_ATTRIBUTES
+from fp8fn._internals import MANAGED_ATTRIBUTES, fill_copy
 
 T = TypeVar("T")
 
@@ -59,11 +59,13 @@ class ShallowCopier:
     def __init__(self, module: nn.Module) -> None:
         self._modules, self._closures = dict(module.named_modules()), Closures(module)
         owners = set(map(id, self._modules.values()))
+        torchs = vars(nn.Module())
         self._containers: dict[str, list[str]] = {}
         self._links: dict[str, dict[str, Any]] = {}
         for name, owner in self._modules.items():
-            self._containers[name] = [k for k, x in vars(owner).items() if type(x) in _CONTAINERS]
-            if links := {k: x for k, x in vars(owner).items() if _leads_to(owners, x)}:
+            added = {key: x for key, x in vars(owner).items() if key not in torchs}
+            self._containers[name] = [key for key, x in added.items() if type(x) in _CONTAINERS]
+            if links := {k: x for k, x in _plain_attributes(owner).items() if _leads_to(owners, x)}:
                 self._links[name] = links
 
     def copy(self) -> dict[str, Any]:
@@ -71,10 +73,9 @@ class ShallowCopier:
         copies = {name: object.__new__(type(owner)) for name, owner in self._modules.items()}
         memo = {id(owner): copies[name] for name, owner in self._modules.items()}
         for name, owner in self._modules.items():
-            own = vars(copies[name])
-            own.update(vars(owner))
+            fill_copy(copies[name], owner, memo)
             for key in self._containers[name]:
-                own[key] = own[key].copy()
+                vars(copies[name])[key] = vars(owner)[key].copy()
         for name, links in self._closures.deepcopy(self._links, memo).items():
             vars(copies[name]).update(links)
         return copies

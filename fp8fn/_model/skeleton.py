@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp8fn._internals import tensor_dicts
 from fp8fn._model.context import NO_CONTEXT, NO_INPUTS, Context, Converted, LayerInputs, bind
 from fp8fn._model.copying import Closures, ShallowCopier, check_separate
 from fp8fn._model.huggingface import modules as huggingface
+from fp8fn._names import join_name
 
 
 def weightless_copy(module: nn.Module) -> nn.Module:
@@ -43,11 +45,22 @@ class Skeleton:
 
     Each call runs a shallow copy of its own, and so does that call's recomputation in backward.
     Dynamo cannot make one and has no need to: while it traces, it only notes changes to objects.
+
+    Attributes:
+        modules: the submodules, by name.
+        blanks: the meta tensor in each slot, which is a place that holds a parameter or a buffer.
     """
 
     def __init__(self, module: nn.Module) -> None:
         self.modules: dict[str, Any] = dict(module.named_modules())
         self._converted = [name for name, m in self.modules.items() if isinstance(m, Converted)]
+        self.blanks: dict[str, Tensor] = {}
+        self._places: dict[str, tuple[str, int, str]] = {}
+        for name, owner in self.modules.items():
+            for kind, held in enumerate(tensor_dicts(owner)):
+                for key in [key for key, x in held.items() if x is not None]:
+                    self.blanks[join_name(name, key)] = held[key]
+                    self._places[join_name(name, key)] = name, kind, key
         self._copy = torch.compiler.disable(ShallowCopier(module).copy)
 
     def __reduce__(self) -> tuple[type, tuple[nn.Module]]:
@@ -68,8 +81,16 @@ class Skeleton:
         # A graph break inside `try` makes all of this function run eagerly, and so on a copy.
         modules = self.modules if torch.compiler.is_dynamo_compiling() else self._copy()
         converted = [modules[name] for name in self._converted]
-        try:
+        places = [
+            (slot, tensor_dicts(modules[name])[kind], key)
+            for slot, (name, kind, key) in self._places.items()
+        ]
+        try:  # as `functional_call`, which would spend several times as long on finding the places
+            for slot, held, key in places:
+                held[key] = tensors[slot]
             bind(converted, context, [inputs.get(name, NO_INPUTS) for name in self._converted])
-            return torch.func.functional_call(modules[""], tensors, args, kwargs, tie_weights=False)
+            return modules[""](*args, **kwargs)
         finally:
             bind(converted, NO_CONTEXT, [NO_INPUTS] * len(converted))
+            for slot, held, key in places:
+                tensors[slot], held[key] = held.get(key, tensors[slot]), self.blanks[slot]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8fn._autodiff.remat import has_cache, slots
+from fp8fn._autodiff.remat import has_cache
 from fp8fn._checks import some
 from fp8fn._internals import torch_pytree
 from fp8fn._layers.cross_entropy import IGNORED
@@ -103,20 +103,20 @@ class Transformed:
         self._audited: set[bool] = set()  # whether the calls so far had `Quantized` parameters
         self._head = plain_head(module)
 
-        # Every place that holds a tensor, and the one name under which callers pass that tensor.
-        names = {id(x): name for name, x in (*module.named_parameters(), *module.named_buffers())}
-        self._slots = {slot: names[id(x)] for group in slots(module) for slot, x in group.items()}
-        # The name of each converted layer's weight, unless the layer computes it or has a shard.
-        weights = {name: self._slots.get(join_name(name, "weight")) for name in self.layers}
-        self._weights = {name: key for name, key in weights.items() if key is not None}
-
         copy = weightless_copy(module)
+        names = {id(x): name for name, x in (*copy.named_parameters(), *copy.named_buffers())}
         if training is not None:
             copy.train(training)
         self._summary = summarize(copy, selection, convert(copy, selection, fuse=fuse))
         self._wrap(module, copy)
         open_loss(copy, self._head)
         self._skeleton = Skeleton(copy)
+
+        # Every place that holds a tensor, and the one name under which callers pass that tensor.
+        self._slots = {slot: names[id(x)] for slot, x in self._skeleton.blanks.items()}
+        # The name of each converted layer's weight, unless the layer computes it or has a shard.
+        weights = {name: self._slots.get(join_name(name, "weight")) for name in self.layers}
+        self._weights = {name: key for name, key in weights.items() if key is not None}
 
     def _wrap(self, module: nn.Module, copy: nn.Module) -> None:
         """The changes to `copy` that go around its converted layers."""

@@ -48,9 +48,8 @@ def _spec(owner_name: str, owner: nn.Module, name: str, plan: Assignment, fsdp: 
 
 def shard_modules(
     original: nn.Module, copy: nn.Module, plan: Assignment, dp: Axis, tp: Axis
-) -> dict[str, str]:
-    """The changes that belong inside a recomputed module. Returns the parameters' new names."""
-    renamed = {}
+) -> None:
+    """The changes that belong inside a recomputed module."""
     owner: Any
     for name, owner in copy.named_modules():
         style, rows = plan.styles.get(name, ""), plan.shared_heads.get(name)
@@ -72,7 +71,6 @@ def shard_modules(
                 owner.register_parameter(mixins.SHARD.format(key), param)
                 delattr(owner, key)
                 mix_in(owner, mixins.gathering(key))
-                renamed[join_name(name, key)] = join_name(name, mixins.SHARD.format(key))
         if name in plan.groups:
             owner.num_key_value_groups = plan.groups[name]
         owner.fp8_mesh = MeshConfig(dp, tp, plan.sequence_parallel, style, shards, rows)
@@ -83,7 +81,6 @@ def shard_modules(
             parts = [getattr(owner, part).fp8_mesh for part in owner.fp8_config]
             if [part.style for part in parts] not in _MLP_STYLES or any(p.rows for p in parts):
                 owner.fp8_config = None
-    return renamed
 
 
 def _columns(name: str, module: nn.Module) -> tuple[ShardedLinear, ...]:

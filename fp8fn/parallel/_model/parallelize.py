@@ -147,15 +147,13 @@ class Parallelized(Transformed):
         self._summary += f"\n  on the mesh {', '.join(f'{k}={n}' for k, n in sizes.items())}"
 
     def _wrap(self, module: nn.Module, copy: nn.Module) -> None:
-        renamed = arrangement.shard_modules(module, copy, self._plan, self._dp, self._tp)
+        arrangement.shard_modules(module, copy, self._plan, self._dp, self._tp)
         super()._wrap(module, copy)
         arrangement.link_blocks(copy, self._selection.recomputed, self._dp.size > 1)
         disable_cache(copy)
         if self._cp.size > 1:
             context_parallel.route_attention(copy)
         self._sharded = mixins.sharded_layers(copy)
-        self._slots = {renamed.get(slot, slot): name for slot, name in self._slots.items()}
-        self._weights = {n: key for n, key in self._weights.items() if n not in self._sharded}
 
     def __reduce__(self) -> Any:
         raise TypeError(
