@@ -73,7 +73,7 @@ class _Template:
     structure: optree.PyTreeSpec
     leaves: list[Any]
     places: list[int]
-    indices: Sequence[int] = ()
+    indices: list[int]
 
     def fill(self, values: Iterable[Any]) -> Any:
         leaves = self.leaves.copy()
@@ -91,7 +91,7 @@ def _split(tree: Any) -> tuple[list[Tensor], _Template]:
     tensors = [leaves[place] for place in places]
     for place in places:
         leaves[place] = None
-    return tensors, _Template(structure, leaves, places)
+    return tensors, _Template(structure, leaves, places, [])
 
 
 @dataclass
@@ -119,15 +119,16 @@ class _Forward(PerExample):
         result, aux = result if call.has_aux else (result, None)
         outputs, call.result = _split(result)
         tensors = [*inputs, *outputs, inputs[0].new_empty(0)]  # empty, so it needs no launch
-        call.result.indices = range(len(inputs), len(inputs) + len(outputs))
+        call.result.indices += range(len(inputs), len(inputs) + len(outputs))
         known = {id(x): index for index, x in enumerate(tensors)}
 
         def include(tree: Any) -> _Template:
             leaves, template = _split(tree)
             for x in leaves:
-                if known.setdefault(id(x), len(tensors)) == len(tensors):
+                if (key := id(x)) not in known:
+                    known[key] = len(tensors)
                     tensors.append(x)
-            template.indices = [known[id(x)] for x in leaves]
+                template.indices.append(known[key])
             return template
 
         call.aux, call.residuals = include(aux), include(residuals)
@@ -138,13 +139,13 @@ class _Forward(PerExample):
         ctx.call, tensors = inputs[0], (*inputs[1:], *output)
         anchor, *constants = output[len(ctx.call.result.places) :]
         mark_constant(ctx, constants)
-        ctx.save_for_backward(anchor, *(tensors[index] for index in ctx.call.residuals.indices))
+        ctx.save_for_backward(anchor, *[tensors[index] for index in ctx.call.residuals.indices])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         grads, needed = grads[: len(ctx.call.result.places)], ctx.needs_input_grad[1:]
         if all(grad is None for grad in grads):
-            return None, *(None for _ in needed)
+            return None, *[None] * len(needed)
         anchor, *saved = ctx.saved_tensors
         return None, *_Backward.apply(ctx.call, needed, anchor, *grads, *saved)
 
@@ -157,7 +158,7 @@ class _Backward(Final):
         found = call.backward(call.static, call.args.fill(needed), grads, **residuals)
         paths = call.args.structure.paths()
         pairs = zip(call.args.places, needed, strict=True)
-        return tuple(_at(found, paths[place]) if wanted else None for place, wanted in pairs)
+        return tuple([_at(found, paths[place]) if wanted else None for place, wanted in pairs])
 
 
 def _at(tree: Any, path: Sequence[Any]) -> Any:

@@ -5,6 +5,7 @@ Each is applied from a function marked `in_graph`. Without that mark,
 directly to a differentiated input. Such a function may take only tensors and plain constants.
 """
 
+import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -19,6 +20,11 @@ class PerExample(torch.autograd.Function):
 
     So each example gets its own scales, and kernels only ever see plain tensors.
     """
+
+    def __init_subclass__(cls) -> None:
+        # torch binds the arguments to this signature in every `apply`, and this one is quickest.
+        forward: Any = cls.forward
+        forward.__signature__ = inspect.signature(lambda *args: None)
 
     @classmethod
     @torch.compiler.disable  # after a graph break, Dynamo would also look into backward

@@ -60,7 +60,7 @@ class Input(NamedTuple):
         )
 
     def residual(self, casts: Casts, keep: bool) -> "Input":
-        """What backward reads: the amax, and with `keep` the nearest thing to X.mT."""
+        """The amax, and with `keep` one source of X.mT: the norm, else its cast, else X."""
         normed, transposed = (self.normed, casts.transposed) if keep else (None, None)
         values: Any = self.values if keep and not (normed or transposed) else None
         bins = self.bins if normed else None
@@ -75,10 +75,8 @@ class Input(NamedTuple):
         # The note goes with `rstd`, when the norm's backward has run.
         spec, notes = route.plan.grad_weight.b, notes_on(self.normed.rstd, self.shared)
         if (key := (spec, stamp(self.bins))) not in notes:
-            normed = _as_matrix(self.normed)
-            casts = spec and fused.prepare_rms_norm(
-                normed, None, spec, self.bins, amax, earlier=grad
-            )
+            normed, bins = _as_matrix(self.normed), self.bins
+            casts = spec and fused.prepare_rms_norm(normed, None, spec, bins, amax, earlier=grad)
             notes[key] = casts.transposed if casts else Operand(normed.values(grad).mT)
         return notes[key]
 

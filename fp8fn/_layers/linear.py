@@ -86,26 +86,22 @@ def _linear(
         return route.finish(y)
 
     route, bound = weight.bind(x, gathered=bool(casts))
-    source, keep = Input.of(x, route, weight.bins[0], memo, casts), is_tracked(weight.values)
-    key = (
-        route.plan.forward.a,
-        route.plan.grad_weight.b,
-        route.plan.recipe,
-        keep,
-        not source.normed,
-    )
-    if key in notes:
-        source = source._replace(**notes[key])
+    rows, plan = Input.of(x, route, weight.bins[0], memo, casts), route.plan
+    keep = is_tracked(weight.values)
+    key = (plan.recipe, plan.forward.a, plan.grad_weight.b, keep, rows.normed is None)
+    if cached := notes.get(key):
+        made, bins = cached
+        rows = rows._replace(casts=made, bins=bins)
 
     routes, weights = [route], [bound]
-    if followers and route.plan.target.triton and memo and version(x) is not None:
+    if followers and plan.target.triton and memo and version(x) is not None:
         others, also = zip(*(one.bind(x, gathered=bool(casts)) for one in followers), strict=True)
         alike = all(is_tracked(one.values) == keep for one in followers)
-        if alike and siblings.can_run_together(source.values, [route, *others]):
+        if alike and siblings.can_run_together(rows.values, [route, *others]):
             routes, weights = [route, *others], [bound, *also]
 
-    (y, *ahead), made = _matmuls(routes, source, weights)
-    notes[key] = {"casts": made, "bins": source.bins}
+    (y, *ahead), made = _matmuls(routes, rows, weights)
+    notes[key] = made, rows.bins
     if ahead:
         results = notes["results"] = {}
         for follower, *result in zip(followers, routes[1:], ahead, strict=True):
@@ -114,7 +110,7 @@ def _linear(
 
 
 def _identity(weight: Weight) -> Hashable:
-    """What tells a follower from other layers. Tied layers that it confuses have one result."""
+    """What tells a follower from other layers. Layers with one identity have one result."""
     data, scale, _ = weight.casts.straight or (None, None, None)
     return stamp(weight.values, *weight.bins, data, scale), str(weight.recipe)
 

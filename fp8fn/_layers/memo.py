@@ -16,6 +16,8 @@ Table = WeakIdKeyDictionary
 class Memo(NamedTuple):
     """The tables of one call of a model. Make one for each call, with `Memo.new`.
 
+    A note holds for one tensor at one version. A write through `.data` changes no version.
+
     Only tensors enter a compiled graph, so the tables hang on an empty one. A trace or a
     recomputation gets a tensor of its own, and so starts with empty tables.
     """

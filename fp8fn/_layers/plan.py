@@ -77,6 +77,8 @@ def observe(
     recipe: Recipe, amaxes: Sequence[Sequence[Tensor | None]], wanted: Sequence[Sequence[Any]]
 ) -> list[Any]:
     """For each layer, those `wanted` of the observations of X, W and G, all in one launch."""
+    if not recipe.delayed:
+        return [(None, None, None)] * len(amaxes)
     dtypes = recipe.input_dtype, recipe.weight_dtype, recipe.grad_dtype
     asked = {
         (i, j): amax

@@ -5,6 +5,7 @@ span two of them, they also share one GEMM. Otherwise each follows its own route
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,7 +25,7 @@ Weights = Sequence[Weight]
 
 
 def can_run_together(x: Tensor, routes: Routes) -> bool:
-    """For the matrix `x`."""
+    """Whether the layers can share launches on the matrix `x`."""
     first, plan = routes[0], routes[0].plan
     return (
         all(route.plan is plan and route.weight_dtype == first.weight_dtype for route in routes)
@@ -75,34 +76,31 @@ def backward(
     for_x: bool,
     wanted: Weights,
     casts: Sequence[Casts] = (),
-) -> tuple[Any, list[Weight | None]]:
+) -> tuple[Any, Weights]:
     """The input's gradient, and each weight's with its observations.
 
     With `casts`, which are made as `join` says, `grads` only order a compiled graph.
     """
-    used = [i for i, grad in enumerate(grads) if grad is not None]
-    if join and len(used) == len(grads):
-        terms, grad_weights, amaxes = _joined(routes, join, grads, input_t, weights, for_x, casts)
+    if join and all(grad is not None for grad in grads):
+        found = _joined(routes, join, grads, input_t, weights, for_x, casts)
     else:
-        terms, grad_weights, amaxes = zip(
-            *(
-                routes[i].gradients(
-                    grads[i],
-                    routes[i].weight_t(weights[i], grads[i]) if for_x else None,
-                    input_t if wanted[i].values else None,
-                    weights[i].bins[2],
-                    casts[i] if casts else None,
-                )
-                for i in used
-            ),
-            strict=True,
-        )
-    results: list[Weight | None] = [None] * len(grads)
-    seen = [(x_amax, weights[i].casts.amax, amax) for i, amax in zip(used, amaxes, strict=True)]
-    observations = observe(routes[0].plan.recipe, seen, [wanted[i].bins for i in used])
-    for i, grad_weight, observed in zip(used, grad_weights, observations, strict=True):
-        results[i] = Weight(grad_weight, observed)
-    return functools.reduce(operator.add, terms) if for_x else None, results
+        found = []
+        layers = itertools.zip_longest(routes, grads, weights, wanted, casts)
+        for route, grad, weight, asked, cast in layers:
+            if grad is None:  # its result was not used
+                found.append((None, None, None))
+                continue
+            weight_t = route.weight_t(weight, grad) if for_x else None
+            x_t = input_t if asked.values else None
+            found.append(route.gradients(grad, weight_t, x_t, weight.bins[2], cast))
+    terms, grad_weights, amaxes = zip(*found, strict=True)
+    seen = [
+        () if grad is None else (x_amax, weight.casts.amax, amax)
+        for grad, weight, amax in zip(grads, weights, amaxes, strict=True)
+    ]
+    observations = observe(routes[0].plan.recipe, seen, [weight.bins for weight in wanted])
+    grad_x = functools.reduce(operator.add, [x for x in terms if x is not None]) if for_x else None
+    return grad_x, list(map(Weight, grad_weights, observations))
 
 
 def _joined(
@@ -113,8 +111,8 @@ def _joined(
     weights: Weights,
     for_x: bool,
     casts: Sequence[Any],
-) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
-    """`Route.gradients` for all layers at once. Where they are joined, grad_x has one term."""
+) -> list[tuple[Any, Any, Tensor | None]]:
+    """`Route.gradients` for all layers at once. A joint term of grad_x goes with the first."""
     first, plan = routes[0], routes[0].plan
     weights_t = _weights_t(routes, weights, join.straight, grads[0]) if for_x else list
     if not casts:
@@ -133,7 +131,8 @@ def _joined(
         pending = [route.reduce_grad(part) for route, part in zip(routes, parts, strict=True)]
     pairs: Any = zip(casts, weights_t(), strict=False)
     terms = [plan.grad_input(cast.straight, w, first.input_dtype) for cast, w in pairs]
-    return terms, [wait() for wait in pending], [cast.amax for cast in casts]
+    grad_weights, amaxes = [wait() for wait in pending], [cast.amax for cast in casts]
+    return list(itertools.zip_longest(terms, grad_weights, amaxes))
 
 
 def _weights(routes: Routes, weights: Weights, joined: bool) -> tuple[Sequence[Any], list[Any]]:
@@ -142,13 +141,11 @@ def _weights(routes: Routes, weights: Weights, joined: bool) -> tuple[Sequence[A
     assert spec is not None
     if _are_fresh(routes, weights):
         values, bins = [w.values for w in weights], [w.bins[1] for w in weights]
-        casts = prepare_by_triton(
-            values, spec, None, bins, later=later, join=Join(0, joined, False)
-        )
+        join = Join(0, joined, False)
+        casts = prepare_by_triton(values, spec, None, bins, later=later, join=join)
         return [c.straight for c in casts[: 1 if joined else None]], [c.amax for c in casts]
-    operands, amaxes = zip(
-        *(r.weight(w) for r, w in zip(routes, weights, strict=True)), strict=True
-    )
+    made = [route.weight(weight) for route, weight in zip(routes, weights, strict=True)]
+    operands, amaxes = zip(*made, strict=True)
     return [matmul.join(operands, spec, 0)] if joined else operands, list(amaxes)
 
 
@@ -158,15 +155,15 @@ def _weights_t(
     """A function that gives the weights' transposes, or the one that joins them."""
     spec = routes[0].plan.grad_input.b
     assert spec is not None
-    if _are_fresh(routes, weights):
+
+    def cast() -> Sequence[Any]:
         values, bins = [w.values for w in weights], [w.bins[1] for w in weights]
         amaxes, join = [w.casts.amax for w in weights], Join(0, False, joined)
-        return lambda: [
-            casts.transposed
-            for casts in prepare_by_triton(
-                values, None, spec, bins, amaxes, join=join, earlier=grad
-            )
-        ][: 1 if joined else None]
+        casts = prepare_by_triton(values, None, spec, bins, amaxes, join=join, earlier=grad)
+        return [c.transposed for c in casts[: 1 if joined else None]]
+
+    if _are_fresh(routes, weights):
+        return cast
     started = [route.weight_t(w, grad) for route, w in zip(routes, weights, strict=True)]
     if joined:
         return lambda: [matmul.join([wait() for wait in started], spec, 1)]

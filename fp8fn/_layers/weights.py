@@ -78,7 +78,7 @@ class Weight(NamedTuple):
     @property
     def quantizes(self) -> bool:
         """Whether any matmul is in FP8."""
-        return any(pair is not None for pair in self.recipe[: len(MATMULS)])
+        return any(self.recipe[: len(MATMULS)])
 
     def whole(self) -> Tensor:
         """W [N, K] in high precision."""
@@ -101,7 +101,7 @@ class Weight(NamedTuple):
         return (route, self) if self.source is None else self.source.bind(route, self, gathered)
 
     def residual(self, amax: Tensor | None, keep: bool) -> "Weight":
-        """What backward reads: the state, `amax`, and with `keep` the nearest thing to W.mT.
+        """The state, `amax`, and with `keep` one source of W.mT: its cast, else W's, else W.
 
         `values` are alive anyway, so a fresh weight is cast again rather than kept twice.
         """
