@@ -76,6 +76,7 @@ def failed_save(path, index):
     return len(seen) > index
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interrupted", [killed_save, failed_save])
 @pytest.mark.parametrize("before", [None, 1])
 def test_fault_at_any_step_leaves_the_old_or_the_new(tmp_path, monkeypatch, interrupted, before):

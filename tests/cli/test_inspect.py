@@ -40,6 +40,7 @@ def no_pictures(monkeypatch):
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_pictures")
 def test_weights_that_only_transformers_reads_give_the_same_report(tmp_path):
     module = tiny_llama(num_hidden_layers=1)

@@ -55,6 +55,7 @@ def test_documents_in_any_order(causal, window):
         assert_alone_like_dense(tensors, causal=causal, window=window, documents=DOCUMENTS)
 
 
+@pytest.mark.slow
 def test_queries_with_ids_of_their_own():
     tensors, key_ids = operands(LENGTH, 2, 2, 1, dtype=torch.float16), -(DOCUMENTS < 0).int()
 

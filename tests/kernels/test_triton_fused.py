@@ -31,6 +31,7 @@ def cast_error(operand, need, values):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "sm"), ROUTES[1:])
 @pytest.mark.parametrize(
     ("dtype", "weight_dtype", "rounds_twice"),

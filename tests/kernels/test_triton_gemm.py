@@ -64,6 +64,7 @@ def test_ragged_shapes(block_a, block_b, dtype, power_of_two, multiply, candidat
         assert error(multiply(a, b, *casts), a_values.double() @ b_values.double().T) < TOLERANCE
 
 
+@pytest.mark.slow
 def test_every_tile_is_written_when_the_last_group_is_short(multiply):
     a, b, _ = operands(128 * 9 + 1, 32, 130)
     cast = Cast(E4M3, (-1, 32), True)

@@ -78,6 +78,7 @@ def test_overflow_and_zeros_in_bf16_match_eager(recipe):
             assert_same(a.nan_to_num(0, 0, 0), b.nan_to_num(0, 0, 0), 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "blockwise"])
 def test_backward_outside_the_graph_matches_eager_and_keeps_fp8(recipe):
     x, weight, g = inputs(256, k=64)

@@ -129,6 +129,7 @@ def test_layer_under_two_names_has_one_state_and_both_gradients():
     assert observed["0"]["input"].bins.sum() == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remat", [[], ["0"]])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_buffers_are_updated_only_through_apply_with_buffers(remat, compiled):

@@ -38,6 +38,7 @@ def random_documents(rng, batch, length):
     return ids
 
 
+@pytest.mark.slow
 @every_rank({"cp": 1}, {"cp": 2}, {"cp": 3}, {"cp": 4})
 def test_matches_dense_attention_for_random_lengths_and_masks(mesh):
     rng = random.Random(mesh.size())
