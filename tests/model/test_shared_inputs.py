@@ -188,3 +188,22 @@ def test_a_block_keeps_its_results_with_fewer_gemms(recipe, gemms, on):
     results = step(params)
     assert len(gemm.calls) == gemms
     assert_same(results, expected, 2e-2)  # the odd value tips to its neighbour in FP8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", ["none", "hook", "wrap", "replace"])
+def test_the_module_form_shares_gemms_and_bypasses_no_later_change(change, on):
+    def double(layer, _):
+        layer.weight.data.mul_(2)
+
+    original, results = nn.Sequential(Three((32, 16, 16), 16)), []
+    x, other = torch.randn(16, 16), nn.Linear(16, 16)
+    for fuse in True, False:
+        module = fp8fn.transform(original, fuse=fuse).to_module()
+        three, gemm = module[0], on(90)
+        if change == "hook":
+            three.k.register_forward_pre_hook(double)
+        three.k = {"wrap": nn.Sequential(nn.Tanh(), three.k), "replace": other}.get(change, three.k)
+        results.append(module(x))
+        assert change != "none" or len(gemm.calls) == (1 if fuse else 3)
+    assert_same(*results, 1e-6)
