@@ -95,8 +95,7 @@ class _AdamW:
         trees = {"params": params, "grads": grads, **moments}
         rows, rebuild = floats("adamw", trees)
         if donate:
-            columns = {name: [row[i] for row in rows] for i, name in enumerate(trees)}
-            check_donation("adamw", columns, "grads", params)
+            check_donation("adamw", trees, rows)
         step = opt_state["step"]
         rate = self.lr(step) if callable(self.lr) else self.lr
         settings = kernel.Settings(

@@ -1,6 +1,7 @@
 """Refusing to write results over tensors that share memory."""
 
 import types
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,25 +11,22 @@ from torch import Tensor
 from fp8fn._internals import in_graph, is_transformed, levels
 from fp8fn._tree import by_path
 
-Leaves = dict[str, list[Tensor]]  # by the name of their tree
-Place = tuple[str, int]  # the name of a tree, and the index of a leaf
+Rows = Sequence[Sequence[Tensor]]  # the leaves of several trees, as `align` gives them
 
 
-def check_donation(where: str, leaves: Leaves, read: str, like: Any) -> None:
-    """No leaf that is written to may overlap another. Those of the tree `read` are only read.
+def check_donation(where: str, trees: dict[str, Any], rows: Rows) -> None:
+    """No leaf may overlap another, unless both are in "grads", which is only read.
 
-    The trees have the structure of `like`. Compiled code checks only when it is traced.
+    Compiled code checks only when it is traced.
     """
+    names = list(trees)
     if torch.compiler.is_compiling():
-        _refuse_overlap(where, leaves, read, [])
-    elif _find_overlap(leaves, read):
-        _refuse_overlap(where, leaves, read, [p for p, x in by_path(like).items() if x is not None])
-
-
-@in_graph
-def _refuse_overlap(where: str, leaves: Leaves, read: str, paths: list[str]) -> None:
-    if found := _find_overlap(leaves, read):
-        a, b = (name + paths[i] if paths else f"leaf {i} of {name}" for name, i in found)
+        found = tuple(_overlap_as_shape(rows, names.index("grads")).shape[1:])
+    else:
+        found = _find_overlap(rows, names.index("grads"))
+    if found:
+        paths = [path for path, x in by_path(trees[names[0]]).items() if x is not None]
+        a, b = (names[column] + paths[row] for row, column in (found[:2], found[2:]))
         raise ValueError(
             f"{where}: donate=True would write to memory that {a} shares with "
             f"{'itself' if a == b else b}. Keep a tied weight under one name, clone the tensor, or "
@@ -36,28 +34,34 @@ def _refuse_overlap(where: str, leaves: Leaves, read: str, paths: list[str]) -> 
         )
 
 
-def _find_overlap(leaves: Leaves, read: str) -> tuple[Place, Place] | None:
+@in_graph
+def _overlap_as_shape(rows: Rows, read: int) -> Tensor:
+    """Dynamo sees no storages, but it does see the shape of this unused, empty tensor."""
+    return torch.empty(0, *_find_overlap(rows, read))
+
+
+@torch.compiler.disable  # after a graph break Dynamo would trace it, and tell no storages apart
+def _find_overlap(rows: Rows, read: int) -> tuple[int, ...]:
+    """The row and column of one tensor and then of one that it overlaps, or nothing."""
     if is_transformed():
-        leaves = {name: [levels(x)[-1] for x in column] for name, column in leaves.items()}
-    by_storage: dict[torch.UntypedStorage, list[Place]] = {}
-    for name, column in leaves.items():
-        for i, x in enumerate(column):
-            by_storage.setdefault(x.untyped_storage(), []).append((name, i))
-            if name != read and not x.is_contiguous() and _is_expanded(x):
-                return (name, i), (name, i)
+        rows = [[levels(x)[-1] for x in row] for row in rows]
+    by_storage: dict[torch.UntypedStorage, list[tuple[int, int]]] = {}
+    for i, row in enumerate(rows):
+        for j, x in enumerate(row):
+            by_storage.setdefault(x.untyped_storage(), []).append((i, j))
+            if j != read and not x.is_contiguous() and _is_expanded(x):
+                return i, j, i, j
     for places in by_storage.values():
-        if len(places) == 1 or all(name == read for name, _ in places):
+        if len(places) == 1 or all(j == read for _, j in places):
             continue
-        # Views of one buffer, in the order of their first bytes.
-        views = sorted((_extent(leaves[name][i]), (name, i)) for name, i in places)
-        for n, ((_, end), a) in enumerate(views):
-            for later in range(n + 1, len(views)):
-                (start, _), b = views[later]
+        views = sorted((*_extent(rows[i][j]), i, j) for i, j in places)  # by their first bytes
+        for n, (_, end, i, j) in enumerate(views):
+            for start, _, k, m in views[n + 1 :]:
                 if start >= end:
                     break
-                if {a[0], b[0]} != {read} and _overlap(leaves[a[0]][a[1]], leaves[b[0]][b[1]]):
-                    return a, b
-    return None
+                if not j == m == read and _overlap(rows[i][j], rows[k][m]):
+                    return i, j, k, m
+    return ()
 
 
 def _is_expanded(x: Tensor) -> bool:

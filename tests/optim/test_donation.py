@@ -41,14 +41,14 @@ def test_shared_memory_is_refused_before_any_write(kind, compiled):
     args = sharing(kind)
     before = optree.tree_map(torch.clone, args)
     update = torch.compile(OPTIMIZER.update, backend="aot_eager", disable=not compiled)
-    with pytest.raises(Exception if compiled else ValueError, match="would write to memory"):
+    with pytest.raises(ValueError, match="would write to memory"):
         update(*args, donate=True)
     assert_same(args, before)
     assert_same(OPTIMIZER.update(*args), OPTIMIZER.update(*before), 1e-6)
 
 
 def test_error_names_both_leaves():
-    with pytest.raises(ValueError, match=r"grads\['b'\] shares with params\['a'\]"):
+    with pytest.raises(ValueError, match=r"params\['a'\] shares with grads\['b'\]"):
         OPTIMIZER.update(*sharing("gradient"), donate=True)
 
 
@@ -62,3 +62,11 @@ def test_disjoint_views_are_updated_in_place_and_gradients_may_be_shared(dim, co
     update = torch.compile(OPTIMIZER.update, backend="aot_eager", disable=not compiled)
     assert_same(update(params, grads, opt_state, donate=True), expected, 1e-6)
     assert_same(buffer, torch.cat([*expected[0].values()], dim), 1e-6)
+
+
+@pytest.mark.slow
+def test_one_graph_is_refused_too():
+    update = torch.compile(OPTIMIZER.update, backend="aot_eager", fullgraph=True, dynamic=True)
+    update(*sharing(None), donate=True)
+    with pytest.raises(Exception, match="would write to memory"):
+        update(*sharing("two names"), donate=True)
