@@ -69,7 +69,7 @@ def memory(modes: list[str]) -> list[str]:
     """A whole step of one rank among 4. With so few tokens, activations hardly count."""
     join_fake_job(ranks := 4)
     module, optimizer = llama(4), optim.adamw()
-    model = parallel.parallelize(module, parallel.make_mesh(dp=ranks), skip="lm_head", fuse=False)
+    model = parallel.parallelize(module, parallel.make_mesh(dp=ranks), skip="lm_head")
     whole, block = (sum(p.nbytes for p in m.parameters()) for m in (module, module.model.layers[0]))
     rows = ["| Mode | Peak MiB | 1/W of the whole | plus two blocks |", "|---|--:|--:|--:|"]
     for mode in modes:
@@ -98,7 +98,7 @@ def make_step(model: Any, optimizer: optim.Optimizer, compiled: bool) -> Callabl
 
 def our_step(module: nn.Module, mesh: Any, recipe: str, compiled: bool) -> Callable[..., Tensor]:
     # torchao keeps nothing less for backward, so neither does this.
-    model = parallel.parallelize(module, mesh, recipe, skip="lm_head", fuse=False)
+    model = parallel.parallelize(module, mesh, recipe, skip="lm_head")
     optimizer = optim.adamw(1e-4)
     (params, state), step = model.init(), make_step(model, optimizer, compiled)
     carry = [params, state, optimizer.init(params)]

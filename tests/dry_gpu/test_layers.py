@@ -95,7 +95,9 @@ def test_the_first_call_on_a_shape_keeps_no_tensor_alive():
     before = torch.cuda.memory_allocated()
     gc.disable()
     try:
-        linear_and_grads(*operands(tokens=640), "blockwise")
+        # Autograd's own thread would let go of the last tensors only after backward has returned.
+        with torch.autograd.set_multithreading_enabled(False):
+            linear_and_grads(*operands(tokens=640), "blockwise")
         assert torch.cuda.memory_allocated() == before
     finally:
         gc.enable()
