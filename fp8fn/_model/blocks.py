@@ -4,6 +4,7 @@ import itertools
 import types
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import optree
@@ -29,11 +30,11 @@ class Recomputed(Converted):
         tensors: list[Tensor]
         tensors, structure = optree.tree_flatten(inputs)
         device = None if context.memo is None else context.memo.token.device
-        context = context._replace(memo=None)
+        context = replace(context, memo=None)
 
         def run(tensors: list[Any], /, *args: Any, **kwargs: Any) -> Any:
             before = self.fp8_context, [m.fp8_inputs for m in modules]
-            own = context._replace(memo=None if device is None else Memo.new(device))
+            own = replace(context, memo=None if device is None else Memo.new(device))
             inputs: Any = optree.tree_unflatten(structure, tensors)
             try:
                 bind(modules, own, inputs)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
@@ -12,7 +13,8 @@ from fp8fn._quantized import Quantized
 from fp8fn.kernels.cast.specs import Casts
 
 
-class Context(NamedTuple):
+@dataclass(frozen=True)
+class Context:
     """What the modules share during one call. The defaults are those outside any.
 
     Attributes:
@@ -35,6 +37,8 @@ class Context(NamedTuple):
 
 class LayerInputs(NamedTuple):
     """One layer's own tensors during one call. A pytree.
+
+    Traced code must not call `_replace`, whose result torch 2.11 loses at a graph break.
 
     Attributes:
         bins: its state under a delayed recipe.

@@ -4,6 +4,7 @@ import functools
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -287,7 +288,7 @@ class Transformed:
             Tensor, Tensor.clone, (args, kwargs | {"fp8_weights": None})
         )
         with torch.no_grad(), torch.random.fork_rng([device] * (device.type == "cuda")):
-            run(context._replace(compiles=False), copies[0], copies[1], audit=True)
+            run(replace(context, compiles=False), copies[0], copies[1], audit=True)
         return run(context, args, kwargs)[0]
 
     def _run(
@@ -310,10 +311,10 @@ class Transformed:
         inputs, kwargs = self._state_inputs(state, device), dict(kwargs)
         if (fp8_weights := kwargs.pop("fp8_weights", None)) is not None:
             for name, casts in precast.by_layer(fp8_weights, self._castable(params)).items():
-                inputs[name] = inputs.get(name, NO_INPUTS)._replace(casts=casts)
+                inputs[name] = LayerInputs(inputs.get(name, NO_INPUTS).bins, casts=casts)
         if _has_quantized(params):
             self._place_quantized(tensors, inputs)
-        call = (tensors, inputs, context._replace(memo=Memo.new(device)), args, kwargs)
+        call = (tensors, inputs, replace(context, memo=Memo.new(device)), args, kwargs)
         result = self._call_audited(params, *call) if audit else self._call(*call)
         return result, {name: tensors[name].detach() for name in buffers}
 
@@ -365,7 +366,7 @@ class Transformed:
             nan = torch.full((), torch.nan, dtype=q.carrier.dtype, device=q.data.device)
             stored = q.mT if self._skeleton.modules[name].fp8_config.transposed else q
             tensors[slot] = nan.expand(q.shape)
-            inputs[name] = inputs.get(name, NO_INPUTS)._replace(stored=stored)
+            inputs[name] = LayerInputs(inputs.get(name, NO_INPUTS).bins, stored=stored)
 
     def _state_inputs(self, state: Any, device: torch.device) -> Inputs:
         """The inputs of the layers that have a state."""

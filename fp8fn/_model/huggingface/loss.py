@@ -77,7 +77,7 @@ class Head(Converted):
 class CausalLM(Converted):
     @property
     def loss_function(self) -> Any:
-        from transformers import PreTrainedModel
+        from transformers.modeling_utils import PreTrainedModel
 
         replacement = self.fp8_context.loss_function
         # Dynamo cannot reach a property through super().

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -218,7 +219,7 @@ class Parallelized(Transformed):
             ids = self._shard_sequence(ids, fill=ignored)
         if self._token_axes:
             count = sum_over((ids != ignored).sum(), self._token_axes)
-            labels = labels._replace(ids=ids, divisor=count)
+            labels = Labels(ids, ignored, count, labels.given_to_model)
         return sum_over(super()._loss(run, labels), self._token_axes)
 
     def _call(
@@ -237,7 +238,7 @@ class Parallelized(Transformed):
             kwargs = context_parallel.shard_inputs(args, kwargs, self._shard_sequence, self._ring)
             args = ()
         if self._plan.sequence_parallel:
-            context = context._replace(sequence=context_parallel.sequence_of(args, kwargs))
+            context = replace(context, sequence=context_parallel.sequence_of(args, kwargs))
         has_right_loss = [context.head is not None]
 
         def cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int, count: Any) -> Tensor:
@@ -247,7 +248,7 @@ class Parallelized(Transformed):
             return self.cross_entropy(logits, labels, ignore_index=ignore_index)
 
         if context.head is None:
-            context = context._replace(loss_function=as_loss_function(cross_entropy))
+            context = replace(context, loss_function=as_loss_function(cross_entropy))
         result = super()._call(tensors, self._with_amaxes(tensors, inputs), context, args, kwargs)
         has_loss = self._has_loss_function and kwargs.get("labels") is not None
         if self._busy_axes and has_loss and not any(has_right_loss):
