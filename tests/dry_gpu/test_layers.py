@@ -90,17 +90,17 @@ def test_a_later_call_passes_the_addresses_that_triton_would():
 
 @on_dry_gpu
 def test_the_first_call_on_a_shape_keeps_no_tensor_alive():
-    linear_and_grads(*operands(), "blockwise")  # cuBLAS allocates its workspace
-    gc.collect()
-    before = torch.cuda.memory_allocated()
-    gc.disable()
-    try:
-        # Autograd's own thread would let go of the last tensors only after backward has returned.
-        with torch.autograd.set_multithreading_enabled(False):
+    # Autograd's own thread lets go of the gradients a moment after it has handed them over.
+    with torch.autograd.set_multithreading_enabled(False):
+        linear_and_grads(*operands(), "blockwise")  # cuBLAS allocates its workspace
+        gc.collect()
+        before = torch.cuda.memory_allocated()
+        gc.disable()
+        try:
             linear_and_grads(*operands(tokens=640), "blockwise")
-        assert torch.cuda.memory_allocated() == before
-    finally:
-        gc.enable()
+            assert torch.cuda.memory_allocated() == before
+        finally:
+            gc.enable()
 
 
 @on_dry_gpu
