@@ -54,22 +54,22 @@ def parallelize(
     fuse: bool = True,
     compile: Globs = (),
 ) -> "Parallelized":
-    """`transform`, with parameters and work cut over `mesh`. Every rank passes the same module.
+    """`transform`, with parameters and work sharded over `mesh`. Every rank passes the same module.
 
     The names of the mesh's axes say what they do:
 
-    - "dp" cuts the batch and every parameter matrix. Weights are gathered in FP8 at their use and
-      again for backward, and their gradients are reduce-scattered.
-    - "replica" cuts the batch alone.
-    - "cp" cuts the sequences of a transformers language model, whose attention becomes
-      `ring_attention`, with `fp8=fp8_ring`. `apply` takes whole sequences and returns shares.
-    - "tp" cuts the layers' features as `plan` says. Llama, Mistral, Qwen2 and Qwen3 need none.
+    - "dp" is FSDP: it shards the batch and every parameter matrix. Weights are gathered in FP8 at
+      their use and again for backward, and their gradients are reduce-scattered.
+    - "replica" shards the batch alone.
+    - "cp" shards the sequences of a transformers language model, whose attention becomes
+      `ring_attention`, with `fp8=fp8_ring`. `apply` takes whole sequences and returns shards.
+    - "tp" shards the layers' features as `plan` says. Llama, Mistral, Qwen2 and Qwen3 need none.
 
     `plan` gives globs on module names one of these styles:
 
     - "column", "row": a linear layer as `column_linear` or `row_linear`.
-    - "vocabulary": an embedding that is cut by rows.
-    - "split": from this module's first argument on, each rank has only its piece of the tokens.
+    - "vocabulary": an embedding that is sharded by rows.
+    - "split": from this module's first argument on, each rank has only its shard of the tokens.
       Column layers then gather them, and row layers scatter them.
     - "gather": a module that only hands its first argument to column layers, and may read its
       shape. It is gathered once for all of them.
@@ -101,10 +101,10 @@ def _assign(
 
 
 class Parallelized(Transformed):
-    """What `parallelize` returns. Its parameters are this rank's pieces.
+    """What `parallelize` returns. Its parameters are this rank's shards.
 
-    If the head is a column layer, the logits are cut by vocabulary. The `loss` of a transformers
-    causal language model is that of the whole batch.
+    If the head is a column layer, the logits are sharded by vocabulary. The `loss` of a
+    transformers causal language model is that of the whole batch.
 
     Attributes:
         mesh: the mesh.
@@ -163,12 +163,12 @@ class Parallelized(Transformed):
         )
 
     def init(self, *, history: int = 1024, margin: int = 0) -> tuple[Tensors, State]:
-        """This rank's pieces of the module's parameters, and an empty scale state."""
+        """This rank's shards of the module's parameters, and an empty scale state."""
         params = shard(self._params, self.specs, self.mesh)
         return params, self.init_state(history=history, margin=margin)
 
     def init_state(self, *, history: int = 1024, margin: int = 0, device: Device = None) -> State:
-        """An empty scale state, which is replicated. By default it is where `init` puts pieces."""
+        """An empty scale state, which is replicated. By default it is where `init` puts shards."""
         if device is None and not next(iter(self._params.values())).is_meta:
             device = self.mesh.device_type
         return super().init_state(history=history, margin=margin, device=device)
@@ -233,7 +233,7 @@ class Parallelized(Transformed):
             if self._has_own_positions and kwargs.get("position_ids") is None:
                 raise ValueError(
                     "apply: this model numbers its positions in its own way, which it cannot do "
-                    "from a share of the sequence. On the axis 'cp', pass position_ids."
+                    "from a shard of the sequence. On the axis 'cp', pass position_ids."
                 )
             kwargs = context_parallel.shard_inputs(args, kwargs, self._shard_sequence, self._ring)
             args = ()
