@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import types
 from unittest import mock
 
 import pytest
@@ -85,11 +84,9 @@ def test_no_value_is_read_and_no_tensor_is_square():
 
 def test_blocks_that_are_compiled_apart_share_a_graph_for_any_packing():
     module, graphs = tiny(num_hidden_layers=3), []
-    model = fp8fn.transform(module, "none", fuse=False)
     compile = torch.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
-    forward = compile(type(module.model.layers[0]).forward)
-    for block in model._skeleton.modules["model.layers"]:
-        block.forward = types.MethodType(forward, block)
+    with mock.patch.object(torch, "compile", compile):
+        model = fp8fn.transform(module, "none", fuse=False, compile="model.layers")
     for positions in POSITIONS, POSITIONS.flip(1):
         inputs = PACKED | {"position_ids": positions}
         actual, _ = model.apply_with_buffers(*model.init(), model.buffers, TOKENS, **inputs)
