@@ -140,3 +140,12 @@ def test_autograd_outside_a_compiled_call_sends_nothing_early(mesh):
     assert [event.name for event in profile.events()].count("c10d::alltoall_base_") == 2
     results = out, *torch.autograd.grad(out, qkv, cotangent)
     assert_matches(mesh, results, expected_for(tensors, EACH_TOKEN), TOLERANCE[torch.float32])
+
+
+@pytest.mark.slow
+def test_compiled_call_observes_what_an_eager_one_does():
+    mesh, (q, k, v, _) = fp8fn.parallel.make_mesh(cp=1), operands(6, dtype=torch.float32)
+    run = grad(lambda state: ring_attention(q, k, v, mesh, state, length=6, fp8=True).sum())
+    observed = torch.compile(run, fullgraph=True, backend="aot_eager")(new_state())
+    assert [float(state.bins.sum()) for state in observed.values()] == [1, 1]
+    assert_same(observed, run(new_state()))

@@ -69,7 +69,7 @@ def ring_attention(
 
 @in_graph
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None, bins: list[Tensor],
+    q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None, bins: tuple[Tensor, ...],
     axis: Axis, length: int, causal: bool, window: int | None, scale: float | None,
     fp8: bool,
 ) -> Tensor:  # fmt: skip
@@ -81,10 +81,13 @@ def _attend(
     return linear_map(attend_in_ring(ring, q, k, v, documents, bins), lambda out: out)
 
 
-def _bins(state: Any, fp8: bool) -> list[Tensor]:
-    """The bins of the keys' state and of the values', or nothing."""
+def _bins(state: Any, fp8: bool) -> tuple[Tensor, ...]:
+    """The bins of the keys' state and of the values', or nothing.
+
+    Not a list: Dynamo makes that an `immutable_list`, which is a leaf to optree.
+    """
     if state is None or (isinstance(state, dict) and not state):
-        return []
+        return ()
     if not fp8:
         raise ValueError(f"{_WHERE}: a state holds scales for FP8, so pass fp8=True or no state.")
     if not isinstance(state, dict) or sorted(state) != ["key", "value"]:
@@ -93,4 +96,4 @@ def _bins(state: Any, fp8: bool) -> list[Tensor]:
             f"{_WHERE}: state must be a dict with an init_scale_state() for 'key' and one for "
             f"'value', not {found}."
         )
-    return [bins_of(_WHERE, f"state[{name!r}]", state[name]) for name in ("key", "value")]
+    return tuple([bins_of(_WHERE, f"state[{name!r}]", state[name]) for name in ("key", "value")])

@@ -73,7 +73,7 @@ class Ring:
 
 def _forward(
     ring: Ring, wanted: Any, q: Tensor, k: Tensor, v: Tensor, documents: Tensor | None,
-    bins: list[Tensor],
+    bins: tuple[Tensor, ...],
 ) -> tuple[Tensor, dict[str, Any]]:  # fmt: skip
     """This rank's output. `bins` are those of the keys and of the values, or empty."""
     own = torch.stack([k, v])
