@@ -1,6 +1,7 @@
 """transformers' attention under `transform`, against the module itself."""
 
 import copy
+import functools
 import pickle
 from unittest import mock
 
@@ -84,8 +85,8 @@ def test_no_value_is_read_and_no_tensor_is_square():
 
 def test_blocks_that_are_compiled_apart_share_a_graph_for_any_packing():
     module, graphs = tiny(num_hidden_layers=3), []
-    compile = torch.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
-    with mock.patch.object(torch, "compile", compile):
+    options = {"fullgraph": True, "backend": lambda graph, _: graphs.append(graph) or graph}
+    with mock.patch.object(torch, "compile", functools.partial(torch.compile, **options)):
         model = fp8fn.transform(module, "none", fuse=False, compile="model.layers")
     for positions in POSITIONS, POSITIONS.flip(1):
         inputs = PACKED | {"position_ids": positions}
