@@ -99,7 +99,7 @@ def test_activations_stay_in_fp8_inside_one_graph():
             return x.square().sum()
 
         step = torch.compile(fp8fn.value_and_grad(loss), fullgraph=True)
-        args = [torch.randn(32, 32) / 6 for _ in range(16)], torch.randn(4096, 32)
+        args = [torch.randn(32, 32) / 6 for _ in range(10)], torch.randn(4096, 32)
         step(*args)
         return peak_bytes(lambda: step(*args))
 
@@ -138,11 +138,12 @@ def test_recipes_can_be_made_and_changed_under_compile():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("recipe", "remat", "tolerance"),
+    ("recipe", "remat", "backend", "tolerance"),
     # Across layers, FP8 turns the last bit of a fused sum into a whole rounding step.
-    [("none", [], 1e-4), ("delayed", ["model.layers.*"], 0.05)],
+    # Inductor's gradients without FP8 are compared tightly in test_compiled_blocks.py.
+    [("none", [], "aot_eager", 1e-4), ("delayed", ["model.layers.*"], "inductor", 0.05)],
 )
-def test_whole_training_step_is_one_graph_from_the_first_step(recipe, remat, tolerance):
+def test_whole_training_step_is_one_graph_from_the_first_step(recipe, remat, backend, tolerance):
     module = tiny_llama(num_hidden_layers=1, tie_word_embeddings=True)
     model = fp8fn.transform(module, recipe, skip=["lm_head"], remat=remat)
     optimizer, tokens = fp8fn.optim.adamw(1e-2), torch.randint(64, (2, 9))
@@ -157,7 +158,7 @@ def test_whole_training_step_is_one_graph_from_the_first_step(recipe, remat, tol
         params, opt_state = optimizer.update(params, grads, opt_state)
         return (params, fp8fn.update_state(state, observed), opt_state), (loss, grads)
 
-    counter = CompileCounterWithBackend("inductor")
+    counter = CompileCounterWithBackend(backend)
     compiled = torch.compile(step, backend=counter, fullgraph=True)
     params, state = model.init()
     carry = (params, state, optimizer.init(params))

@@ -53,10 +53,11 @@ def cases(axis, size):
 
 def check(mesh, size, wrap):
     rank, table = mesh.get_local_rank(), cases(mesh["dp"], size)
+    weight = torch.tensor(rank + 1.0)  # a tensor, so that ranks can share their compiled kernels
 
     def loss(xs):
         ys = {name: table[name][0](x) for name, x in xs.items()}
-        return sum((y * (rank + 1)).sin().sum() for y in ys.values()), ys
+        return sum((y * weight).sin().sum() for y in ys.values()), ys
 
     grads, ys = wrap(grad(loss, has_aux=True))({name: table[name][2][rank] for name in table})
     for name, (_, reference, xs) in table.items():
