@@ -82,7 +82,10 @@ class Recorder(_internals.TorchDispatchMode):
             work = {"flops": flops, "arithmetic": unit, "fp32_flops": sum(rest)}
             self._note(name, Kind.OPAQUE, reads, writes, **work)
             return None
-        result = op(*args, **kwargs) if schema.written else self._run(op, args, kwargs)
+        if op is torch.ops.aten.addmm.dtype_out and kwargs["out"].is_meta:
+            result = kwargs["out"]  # the meta kernel of torch 2.11 takes out_dtype for beta
+        else:
+            result = op(*args, **kwargs) if schema.written else self._run(op, args, kwargs)
         self._note_call(schema, args, kwargs, result)
         return result
 
