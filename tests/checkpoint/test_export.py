@@ -6,6 +6,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from compressed_tensors.quantization import disable_quantization
 from safetensors.torch import load_file
 
 from fp8fn.checkpoint import export, from_pretrained
@@ -64,7 +65,9 @@ def assert_serves(path, module, format, kept):
         # Its loader rounds activations too, which amplifies the last bit of a weight.
         assert 0 < error(logits, module(TOKENS).logits) < 0.1
         options = transformers.CompressedTensorsConfig(dequantize=True)
-        logits = reload(path, quantization_config=options)(TOKENS).logits
+        loaded = reload(path, quantization_config=options)
+        loaded.apply(disable_quantization)  # transformers 5.17 would still round activations
+        logits = loaded(TOKENS).logits
     assert error(logits, expected(TOKENS).logits) < 1e-5
 
 
