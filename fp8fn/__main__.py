@@ -5,7 +5,7 @@ import sys
 
 
 def main() -> None:
-    missing = [n for n in ("transformers", "typer", "rich") if importlib.util.find_spec(n) is None]
+    missing = [n for n in ("transformers", "typer") if importlib.util.find_spec(n) is None]
     if missing:
         sys.exit(
             f"error: the fp8fn command needs {', '.join(missing)}. Install fp8fn with its extra "

@@ -4,6 +4,8 @@ import functools
 import io
 from typing import TYPE_CHECKING, Any
 
+from fp8fn._text import printable
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -33,5 +35,5 @@ def say(axes: Any, text: str) -> None:
 
 
 def literal(text: str) -> str:
-    """`text` such that matplotlib reads no formula in it."""
-    return text.replace("$", r"\$")
+    """`text` such that matplotlib reads no formula and meets no control character in it."""
+    return printable(text, keep="\n").replace("$", r"\$")

@@ -204,8 +204,7 @@ def key_name(key: Any) -> str:
 
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling `module` runs anything besides its `forward`."""
-    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    return any(getattr(module, kind) for kind in kinds)
+    return any(getattr(module, kind) for kind in _CALL_HOOKS)
 
 
 def has_global_hooks() -> bool:

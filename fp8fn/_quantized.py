@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8fn._autodiff.functions import PerExample, mark_constant
+from fp8fn._autodiff.custom_vjp import custom_vjp
 from fp8fn._checks import as_block, check_format, check_same_device, check_source
 from fp8fn._internals import in_graph, register_dataclass
 from fp8fn._state import ScaleState, bins_of
@@ -110,7 +110,8 @@ def dequantize(q: Quantized, dtype: torch.dtype | None = None) -> Tensor:
     dtype = q.carrier.dtype if dtype is None else dtype
     if not dtype.is_floating_point or dtype.itemsize < 2:
         raise ValueError(f"dequantize: dtype must be a float of 16 bits or more, not {dtype}.")
-    return _dequantize(q.data, q.scale, q.carrier, extents(q), dtype)
+    static = (extents(q), dtype, q.carrier.dtype)
+    return _dequantize(static, q.carrier, q.data.detach(), q.scale.detach())
 
 
 def check_quantized(where: str, name: str, q: Any) -> None:
@@ -176,55 +177,44 @@ def _quantize(
     if scale is not None:
         scale = scale.reshape(blocks.grid(shape, full))
     how = Cast(dtype, full, power_of_two)
-    carrier, data, scale, _ = _Quantize.apply(how, x.reshape(shape), bins, scale)
+    carrier, (data, scale) = _cast(how, x.reshape(shape), bins, scale)
     return data.view(x.shape), scale.view(() if block is None else grid), carrier.view(x.shape)
 
 
-class _Quantize(PerExample):
-    @staticmethod
-    def forward(how: Cast, x: Tensor, bins: Tensor | None, scale: Tensor | None) -> Any:
-        carrier, block = x.new_zeros(()).expand(x.shape), list(how.block)
-        if scale is not None:
-            scale = scale.clone(memory_format=torch.contiguous_format)
-            if how.power_of_two:
-                scale = torch.where(scale > 0, scales.round_up_to_power_of_two(scale), scale)
-            return carrier, ops.cast_at(x, scale, how.dtype, block), scale, None
+def _cast_forward(
+    how: Cast, wanted: Any, x: Tensor, bins: Tensor | None, scale: Tensor | None
+) -> Any:
+    observed = None
+    if scale is None:
         spec = OperandSpec(how, stored=True, vendor=False, triton=target_of(x.device).triton)
         operand, _, amax = prepare(x, spec, None, bins, fuse=False)
         assert operand is not None
+        data, scale, _ = operand
         observed = None if bins is None or amax is None else ops.observe(amax, how.dtype)
-        return carrier, operand.data, operand.scale, observed
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        mark_constant(ctx, output[1:])
-        ctx.save_for_backward(output[3])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *_: Any) -> Any:
-        (observed,) = ctx.saved_tensors
-        return None, grad, observed.clone() if ctx.needs_input_grad[2] else None, None
+    else:
+        scale = scale.clone(memory_format=torch.contiguous_format)
+        if how.power_of_two:
+            scale = torch.where(scale > 0, scales.round_up_to_power_of_two(scale), scale)
+        data = ops.cast_at(x, scale, how.dtype, list(how.block))
+    return (x.new_zeros(()).expand(x.shape), (data, scale)), {"observed": observed}
 
 
-@in_graph
-def _dequantize(
-    data: Tensor, scale: Tensor, carrier: Tensor, block: Block, dtype: torch.dtype
-) -> Tensor:
-    return _Dequantize.apply(carrier, data.detach(), scale.detach(), block, dtype)[0]
+def _cast_backward(how: Cast, wanted: Any, grad: Tensor, observed: Tensor) -> Any:
+    _, for_bins, _ = wanted
+    return grad, observed.clone() if for_bins else None, None
 
 
-class _Dequantize(PerExample):
-    @staticmethod
-    def forward(_: Tensor, data: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Any:
-        # Kernels work along dims, so a scalar needs one.
-        rows, block = data.unsqueeze(0), (1, *map(int, block))
-        values = ops.decode(rows, scale.reshape(blocks.grid(rows.shape, block)), list(block), dtype)
-        return (values.squeeze(0).detach(),)
+def _decode(static: Any, wanted: Any, carrier: Tensor, data: Tensor, scale: Tensor) -> Any:
+    block, dtype, _ = static
+    rows, block = data.unsqueeze(0), (1, *map(int, block))  # a scalar needs a dim for the kernel
+    values = ops.decode(rows, scale.reshape(blocks.grid(rows.shape, block)), list(block), dtype)
+    return values.squeeze(0).detach(), {}
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.dtype = inputs[0].dtype
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return grad.to(ctx.dtype), None, None, None, None
+def _decode_backward(static: Any, wanted: Any, grad: Tensor) -> Any:
+    *_, source_dtype = static
+    return grad.to(source_dtype), None, None
+
+
+_cast = custom_vjp(_cast_forward, _cast_backward, has_aux=True, linear=True)
+_dequantize = custom_vjp(_decode, _decode_backward, linear=True)

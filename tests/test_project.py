@@ -34,7 +34,7 @@ def test_links_between_pages_lead_somewhere():
 def test_import_needs_no_extra_and_no_triton_and_changes_no_setting():
     code = """
 import sys
-sys.modules.update(dict.fromkeys(["transformers", "typer", "rich", "matplotlib", "triton"]))
+sys.modules.update(dict.fromkeys(["transformers", "typer", "matplotlib", "triton"]))
 import torch, torch._dynamo, torch._inductor.config
 def settings():
     configs = torch._dynamo.config, torch._inductor.config

@@ -10,12 +10,16 @@ from typing import Any
 import optree
 from torch import Tensor
 
-from fp8fn._autodiff.functions import Final, PerExample, mark_constant
+from fp8fn._autodiff.functions import Final, PerExample
 from fp8fn._internals import in_graph, is_tracked
 
 
 def custom_vjp(
-    forward: Callable[..., Any], backward: Callable[..., Any], *, has_aux: bool = False
+    forward: Callable[..., Any],
+    backward: Callable[..., Any],
+    *,
+    has_aux: bool = False,
+    linear: bool = False,
 ) -> Callable[..., Any]:
     """A function of `(static, *args)` that runs `forward` and is differentiated by `backward`.
 
@@ -30,7 +34,8 @@ def custom_vjp(
     the result, with None for a tensor that was not used.
 
     Both functions see plain tensors, and under `vmap` one example at a time. A gradient raises if
-    it is differentiated again.
+    it is differentiated again. But the `backward` of a `linear` function is ordinary code, which
+    function transforms see and may differentiate.
 
     >>> import torch
     >>> power = custom_vjp(
@@ -44,7 +49,8 @@ def custom_vjp(
     @in_graph
     def apply(static: Any, *args: Any) -> Any:
         inputs, template = _split(args)
-        call = _Call(forward, backward, has_aux, static, template, list(map(is_tracked, inputs)))
+        tracked = list(map(is_tracked, inputs))
+        call = _Call(forward, backward, has_aux, linear, static, template, tracked)
         tensors = (*inputs, *_Forward.apply(call, *inputs))
         result = call.result.take(tensors)
         return (result, call.aux.take(tensors)) if has_aux else result
@@ -101,6 +107,7 @@ class _Call:
     forward: Callable[..., Any]
     backward: Callable[..., Any]
     has_aux: bool
+    linear: bool
     static: Any
     args: _Template
     tracked: list[bool]
@@ -138,7 +145,8 @@ class _Forward(PerExample):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.call, tensors = inputs[0], (*inputs[1:], *output)
         anchor, *constants = output[len(ctx.call.result.places) :]
-        mark_constant(ctx, constants)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*constants)
         ctx.save_for_backward(anchor, *[tensors[index] for index in ctx.call.residuals.indices])
 
     @staticmethod
@@ -147,7 +155,8 @@ class _Forward(PerExample):
         if all(grad is None for grad in grads):
             return None, *[None] * len(needed)
         anchor, *saved = ctx.saved_tensors
-        return None, *_Backward.apply(ctx.call, needed, anchor, *grads, *saved)
+        run = _Backward.forward if ctx.call.linear else _Backward.apply
+        return None, *run(ctx.call, needed, anchor, *grads, *saved)
 
 
 class _Backward(Final):

@@ -6,7 +6,7 @@ directly to a differentiated input. Such a function may take only tensors and pl
 """
 
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -55,12 +55,6 @@ class PerExample(torch.autograd.Function):
         raise NotImplementedError(
             "fp8fn has no forward-mode derivatives (jvp, jacfwd). Use grad, vjp or jacrev."
         )
-
-
-def mark_constant(ctx: Any, outputs: Iterable[Tensor | None]) -> None:
-    """These results have no gradient, and backward gets None for any that was not used."""
-    ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(*(x for x in outputs if x is not None))
 
 
 class Final(PerExample):

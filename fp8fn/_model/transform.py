@@ -22,7 +22,7 @@ from fp8fn._model.audit import Audit
 from fp8fn._model.blocks import Recomputed, compile_blocks
 from fp8fn._model.context import NO_CONTEXT, NO_INPUTS, Context, LayerInputs, mix_in
 from fp8fn._model.converters import convert
-from fp8fn._model.huggingface.loss import Labels, open_loss, plain_head, take_loss
+from fp8fn._model.huggingface.loss import LossLabels, open_loss, plain_head, take_loss
 from fp8fn._model.huggingface.modules import disable_cache, has_dora
 from fp8fn._model.module_form import module_form
 from fp8fn._model.selection import Globs, Recipes, Selection, select
@@ -210,7 +210,7 @@ class Transformed:
         It raises NotImplementedError if the model changes its logits after its head, as by a cap,
         or if `labels` would go to a loss of another kind.
         """
-        target = Labels.of(labels, shift_labels, ignore_index, num_items_in_batch)
+        target = LossLabels.of(labels, shift_labels, ignore_index, num_items_in_batch)
         kwargs = kwargs if labels is None else kwargs | {"labels": labels}
         return self._loss(lambda context: self._apply(params, state, context, args, kwargs), target)
 
@@ -267,7 +267,7 @@ class Transformed:
                 tensors[key] = nn.Parameter(values, requires_grad=key not in self.frozen)
         return module_form(self._skeleton.modules[""], tensors, stored, state, group)
 
-    def _loss(self, run: Callable[[Context], Any], labels: Labels) -> Tensor:
+    def _loss(self, run: Callable[[Context], Any], labels: LossLabels) -> Tensor:
         if self._head is None:
             raise NotImplementedError(
                 "loss: this needs a transformers model whose head is a plain nn.Linear. For "

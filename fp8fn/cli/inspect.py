@@ -61,7 +61,7 @@ def inspect(
             raise UserError(f"--out must be a folder, but {path} is a file.")
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    saved = resume.snapshot(Path(model), device) if model and runs.is_run(Path(model)) else None
+    saved = resume.read_newest(Path(model), device) if model and runs.is_run(Path(model)) else None
     source = saved.source if saved else models.load(model)
     given = {"recipe": recipe, "batch_size": batch_size, "seq_len": seq_len, "seed": seed}
     settings = saved.settings if saved else _DEFAULTS
@@ -85,7 +85,7 @@ def inspect(
 
 def _measure(
     source: models.LanguageModel,
-    saved: resume.Snapshot | None,
+    saved: resume.SavedRun | None,
     batches: Batches,
     recipe: str,
     compare: list[str],

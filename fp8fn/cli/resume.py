@@ -96,7 +96,7 @@ def _check_same_run(folder: Path, job: Job, data_settings: dict[str, int]) -> No
             )
 
 
-class Snapshot:
+class SavedRun:
     """A checkpoint, unsharded. `settings` are the run's recipe, seed and sizes of a batch."""
 
     def __init__(self, folder: Path, path: Path, device: str) -> None:
@@ -114,8 +114,8 @@ class Snapshot:
         self.buffers = checkpoint.rebuild_buffers(source.module, tree["buffers"])
 
 
-def snapshot(folder: Path, device: str) -> Snapshot:
+def read_newest(folder: Path, device: str) -> SavedRun:
     """The newest complete checkpoint. Nothing in the folder changes, so the run may go on."""
-    if found := runs.load_newest(folder, lambda path: Snapshot(folder, path, device)):
+    if found := runs.load_newest(folder, lambda path: SavedRun(folder, path, device)):
         return found
     raise UserError(f"no save has finished in {folder}. Train with --save-every.")

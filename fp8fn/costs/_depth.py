@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from fp8fn.costs._gpus import GPU
-from fp8fn.costs._trace import Cost, Graph, cost_of
+from fp8fn.costs._trace import Cost, Trace, cost_of
 
 _SHALLOW = 2  # the first block and the last differ from those between, on a mesh
 _SUMS = ("flops", "fp8_flops", "traffic", "wire", "kernels")
@@ -40,7 +40,7 @@ def like_blocks(module: Any, *selections: set[str]) -> str | None:
     return lists[0] if all(other == first for other in others) else None
 
 
-def cost_of_step(step: Callable[[], Graph], module: Any, blocks: str | None, gpu: GPU) -> Cost:
+def cost_of_step(step: Callable[[], Trace], module: Any, blocks: str | None, gpu: GPU) -> Cost:
     """The cost of `step`, which runs `module` as it finds it and returns the loss first."""
     if blocks is None:
         return cost_of(step(), gpu)
@@ -63,7 +63,7 @@ def cost_of_step(step: Callable[[], Graph], module: Any, blocks: str | None, gpu
     )
 
 
-def _peaks(shallow: Graph, deeper: Graph) -> list[tuple[int, int]]:
+def _peaks(shallow: Trace, deeper: Trace) -> list[tuple[int, int]]:
     """For each graph, the peaks until the last block's backward ends, and from the first one's on.
 
     One grows with depth as activations do and the other as gradients do, so either may come to be
@@ -83,7 +83,7 @@ def _peaks(shallow: Graph, deeper: Graph) -> list[tuple[int, int]]:
     return peaks
 
 
-def _end_of_forward(graph: Graph) -> int:
+def _end_of_forward(graph: Trace) -> int:
     """The index of the kernel that finishes the loss."""
     loss = graph.results[0]
     return max(i for i, k in enumerate(graph.kernels) if any(w.buffer is loss for w in k.writes))

@@ -29,7 +29,7 @@ from fp8fn._state import update_state
 from fp8fn.costs import _depth
 from fp8fn.costs._gpus import GPU, resolve_gpu, target_for
 from fp8fn.costs._layers import check_counts, too_small
-from fp8fn.costs._trace import Cost, Graph, record
+from fp8fn.costs._trace import Cost, Trace, record
 from fp8fn.kernels import targets
 from fp8fn.parallel import P, Parallelized
 
@@ -102,7 +102,7 @@ def estimate(
     tokens = torch.empty(-(-batch_size // dp), seq_len, dtype=torch.long, device="meta")
 
     def cost(mesh: Any, recipe: Recipe, *, chunked: bool) -> Cost:
-        def step() -> Graph:
+        def step() -> Trace:
             names = dict(copy.named_modules())
             options: dict[str, Any] = {
                 "skip": [name for name in chosen.left_out if name in names],
@@ -188,7 +188,7 @@ def _fake_mesh(sizes: dict[str, int]) -> Iterator[Any]:
         sys.excepthook = hook
 
 
-def _record_step(model: Transformed, tokens: Tensor, gpu: GPU, *, chunked: bool) -> Graph:
+def _record_step(model: Transformed, tokens: Tensor, gpu: GPU, *, chunked: bool) -> Trace:
     (params, state), optimizer = model.init(), optim.adamw()
     frozen = {name: params.pop(name) for name in model.frozen}
     # Meta tensors have no autocast. An FP8 layer casts from its master weight. All else is bf16.

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fp8fn._layers.linear import apply_linear
 from fp8fn._layers.memo import Memo
 from fp8fn._layers.weights import Weight, linear_bins
+from fp8fn._model.huggingface.modules import is_conv1d
 from fp8fn._model.linear import is_linear
 from fp8fn._recipe import Recipe, quantizes, resolve
 from fp8fn._state import init_linear_state
@@ -56,7 +57,7 @@ def too_small(
 
     def gains(name: str) -> bool:
         weight: Any = layers[name].weight
-        n, k = weight.shape if isinstance(layers[name], nn.Linear) else weight.shape[::-1]
+        n, k = weight.shape[::-1] if is_conv1d(layers[name]) else weight.shape
         if name in assignment.shared_heads:
             n = assignment.shared_heads[name][1]
         elif assignment.styles.get(name) == "column":

@@ -60,7 +60,7 @@ def trace(f: Callable[..., Any], *args: Any, gpu: str | GPU = "h100") -> Cost:
     return cost_of(record(f, args, gpu), gpu)
 
 
-class Graph(NamedTuple):
+class Trace(NamedTuple):
     """The kernels of a call, the bytes live during each, and its results' buffers in order."""
 
     kernels: list[Operation]
@@ -68,7 +68,7 @@ class Graph(NamedTuple):
     results: list[Buffer]
 
 
-def cost_of(graph: Graph, gpu: GPU) -> Cost:
+def cost_of(graph: Trace, gpu: GPU) -> Cost:
     launched = [kernel for kernel in graph.kernels if kernel.kind is not Kind.WAIT]
     return Cost(
         flops=sum(kernel.flops for kernel in launched),
@@ -81,7 +81,7 @@ def cost_of(graph: Graph, gpu: GPU) -> Cost:
     )
 
 
-def record(f: Callable[..., Any], args: Any, gpu: GPU) -> Graph:
+def record(f: Callable[..., Any], args: Any, gpu: GPU) -> Trace:
     args = torch_pytree.tree_map_only(Tensor, _on_meta, args)
     recorder = Recorder()
 
@@ -100,7 +100,7 @@ def record(f: Callable[..., Any], args: Any, gpu: GPU) -> Graph:
             "that matter, such as the gradients."
         )
     inputs |= {read.buffer for kernel in kernels for read in kernel.reads if read.buffer.is_input}
-    return Graph(kernels, _live_bytes(kernels, inputs, set(results)), results)
+    return Trace(kernels, _live_bytes(kernels, inputs, set(results)), results)
 
 
 def _on_meta(x: Tensor) -> Tensor:

@@ -63,13 +63,13 @@ def plot_losses(
             if missing.any():
                 top, where = np.full(missing.sum(), 0.98), axes.get_xaxis_transform()
                 (crosses,) = axes.plot(steps[missing], top, "x", color=color, transform=where)
-        legend.append((line, literal(printable(label, keep="\n"))))
+        legend.append((line, literal(label)))
     if crosses is not None:
         legend += [(axes.plot([], [], "x", color="gray")[0], "not finite")]
     if finite and 0 < 30 * min(finite) < max(finite):  # or one spike would flatten the rest
         axes.set_yscale("log")
     averaged = f", mean of {smooth} points" if smooth > 1 else ""
-    axes.set(xlabel="step", ylabel=literal(printable(metric)) + averaged)
+    axes.set(xlabel="step", ylabel=literal(metric) + averaged)
     axes.locator_params(axis="x", integer=True)
     axes.grid(alpha=0.3)
     handles, labels = zip(*legend, strict=True)

@@ -17,7 +17,7 @@ from fp8fn._model.linear import HIGH_PRECISION, Fp8Linear, is_plain_linear
 _REFUSED = "loss: this model {}. Use apply(..., labels=labels).loss, which holds all the logits."
 
 
-class Labels(NamedTuple):
+class LossLabels(NamedTuple):
     """Each token's label, and what the sum of the losses is divided by if not by their count.
 
     With `given_to_model`, the model gets labels too, so that it shows what its own loss is.
@@ -29,13 +29,13 @@ class Labels(NamedTuple):
     given_to_model: bool
 
     @staticmethod
-    def of(labels: Any, shift_labels: Any, ignore_index: int, count: Any) -> "Labels":
+    def of(labels: Any, shift_labels: Any, ignore_index: int, count: Any) -> "LossLabels":
         if (labels is None) == (shift_labels is None):
             raise ValueError("loss: pass either labels= or shift_labels=.")
         ids = as_labels("loss", shift_labels if labels is None else labels)
         ids = ids if labels is None else _shifted(ids, ignore_index)
         count = None if count is None else torch.as_tensor(count, device=ids.device)
-        return Labels(ids, ignore_index, count, labels is not None)
+        return LossLabels(ids, ignore_index, count, labels is not None)
 
 
 def _shifted(labels: Tensor, ignore_index: int) -> Tensor:
@@ -102,7 +102,7 @@ def as_loss_function(cross_entropy: Callable[..., Tensor]) -> Callable[..., Tens
     return loss_function
 
 
-def take_loss(run: Callable[[Context], Any], labels: Labels) -> Tensor:
+def take_loss(run: Callable[[Context], Any], labels: LossLabels) -> Tensor:
     """The loss at the head during `run`, which must return the head's result as its logits."""
     taken: dict[str, Tensor] = {}
 

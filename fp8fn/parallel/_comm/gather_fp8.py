@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from fp8fn._autodiff.functions import PerExample, mark_constant
+from fp8fn._autodiff.custom_vjp import custom_vjp
 from fp8fn._checks import as_block, check_format, check_same_device, check_source
 from fp8fn._internals import in_graph
 from fp8fn._quantized import Quantized, full_block
@@ -68,28 +68,25 @@ def _gather(
     x, sharding = find_sharding("all_gather_fp8", x, axis, dim, size)
     cast = Cast(dtype, tuple(map(int, block)), power_of_two)
     spec = OperandSpec(cast, stored=True, vendor=False, triton=target_of(x.device).triton)
-    carrier, data, scale, _ = _GatherFp8.apply(sharding, spec, x, bins)
+    carrier, (data, scale) = _gather_fp8((sharding, spec), x, bins)
     return data, scale, carrier
 
 
-class _GatherFp8(PerExample):
-    @staticmethod
-    def forward(sharding: Sharding, spec: OperandSpec, x: Tensor, bins: Tensor | None) -> Any:
-        parcel = Parcel(x, sharding, spec, bins).agreed()
-        observed = None
-        if bins is not None and parcel.amax is not None:
-            observed = ops.observe(parcel.amax, spec.cast.dtype)
-        whole = parcel.start_gather()()
-        return stand_in(x, sharding), whole.data, whole.scale, observed
+def _forward(
+    static: tuple[Sharding, OperandSpec], wanted: Any, x: Tensor, bins: Tensor | None
+) -> Any:
+    parcel, observed = Parcel(x, *static, bins).agreed(), None
+    if bins is not None and parcel.amax is not None:
+        observed = ops.observe(parcel.amax, parcel.cast.dtype)
+    data, scale, _ = parcel.start_gather()()
+    return (stand_in(x, parcel.sharding), (data, scale)), {"observed": observed}
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        (ctx.sharding, *_), (_, data, scale, observed) = inputs, output
-        mark_constant(ctx, (data, scale, observed))
-        ctx.save_for_backward(observed)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *_: Any) -> Any:
-        _, _, for_x, observe = ctx.needs_input_grad
-        grad = scatter(grad, ctx.sharding) if for_x and grad is not None else None
-        return None, None, grad, ctx.saved_tensors[0].clone() if observe else None
+def _backward(
+    static: tuple[Sharding, OperandSpec], wanted: Any, grad: Tensor, observed: Tensor
+) -> Any:
+    (sharding, _), (for_x, for_bins) = static, wanted
+    return scatter(grad, sharding) if for_x else None, observed.clone() if for_bins else None
+
+
+_gather_fp8 = custom_vjp(_forward, _backward, has_aux=True, linear=True)

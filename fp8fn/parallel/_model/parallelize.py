@@ -14,7 +14,7 @@ from fp8fn._layers.cross_entropy import IGNORED
 from fp8fn._model.arguments import Params
 from fp8fn._model.context import NO_CONTEXT, NO_INPUTS, Context, LayerInputs
 from fp8fn._model.huggingface import context_parallel
-from fp8fn._model.huggingface.loss import Labels, as_loss_function, has_loss_function
+from fp8fn._model.huggingface.loss import LossLabels, as_loss_function, has_loss_function
 from fp8fn._model.huggingface.modules import disable_cache
 from fp8fn._model.selection import Globs, Recipes, Selection, select
 from fp8fn._model.transform import Inputs, State, Tensors, Transformed
@@ -206,7 +206,7 @@ class Parallelized(Transformed):
             raise NotImplementedError(_NOT_SHARDED.format("apply"))
         super()._place_quantized(tensors, inputs)
 
-    def _loss(self, run: Callable[[Context], Any], labels: Labels) -> Tensor:
+    def _loss(self, run: Callable[[Context], Any], labels: LossLabels) -> Tensor:
         ids, ignored = labels.ids, labels.ignore_index
         if labels.divisor is not None and self._busy_axes:
             raise ValueError(_COUNTED.format("loss"))
@@ -219,7 +219,7 @@ class Parallelized(Transformed):
             ids = self._shard_sequence(ids, fill=ignored)
         if self._token_axes:
             count = sum_over((ids != ignored).sum(), self._token_axes)
-            labels = Labels(ids, ignored, count, labels.given_to_model)
+            labels = LossLabels(ids, ignored, count, labels.given_to_model)
         return sum_over(super()._loss(run, labels), self._token_axes)
 
     def _call(

@@ -12,11 +12,11 @@ from fp8fn.kernels.ops import after
 from fp8fn.parallel._comm import wire
 from fp8fn.parallel._comm.linear_maps import linear_map
 from fp8fn.parallel._comm.mesh import Axis
-from fp8fn.parallel._sharding.specs import Leaf, replicated_axes
+from fp8fn.parallel._sharding.specs import ShardedLeaf, replicated_axes
 
 
 @in_graph
-def checked(name: str, leaves: list[Leaf], axes: list[Axis], device: str) -> list[Tensor]:
+def checked(name: str, leaves: list[ShardedLeaf], axes: list[Axis], device: str) -> list[Tensor]:
     """The tensors of `leaves`, to use from here on, after every rank has compared them."""
     tensors = [leaf.tensor for leaf in leaves]
     if any(x.is_meta for x in tensors):

@@ -12,7 +12,7 @@ from fp8fn._quantized import Quantized, extents
 from fp8fn.parallel._comm import wire
 from fp8fn.parallel._comm.linear_maps import find_sharding, gather, keep
 from fp8fn.parallel._comm.mesh import Sharding, axes_of, span
-from fp8fn.parallel._sharding.specs import Layout, Leaf, match
+from fp8fn.parallel._sharding.specs import Layout, ShardedLeaf, match
 
 Tree = TypeVar("Tree")
 
@@ -64,7 +64,7 @@ def region(shape: Any, layout: Layout) -> list[tuple[int, int]]:
     return spans
 
 
-def whole_shapes(where: str, leaves: list[Leaf], mesh: DeviceMesh) -> list[list[int]]:
+def whole_shapes(where: str, leaves: list[ShardedLeaf], mesh: DeviceMesh) -> list[list[int]]:
     """The whole shape of each shard. Ranks exchange their shapes once for each axis."""
     shapes = [list(leaf.tensor.shape) for leaf in leaves]
     places = [(i, dim) for i, x in enumerate(leaves) for dim, axes in enumerate(x.layout) if axes]
@@ -88,7 +88,7 @@ def _quantized(tree: Any) -> list[Quantized]:
     return [node for node in nodes if isinstance(node, Quantized)]
 
 
-def check_blocks(where: str, tree: Any, leaves: list[Leaf]) -> None:
+def check_blocks(where: str, tree: Any, leaves: list[ShardedLeaf]) -> None:
     """No shard of a whole `Quantized` in `tree` may end inside a block."""
     for q in _quantized(tree):
         for leaf in [leaf for leaf in leaves if leaf.tensor is q.data]:

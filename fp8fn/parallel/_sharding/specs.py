@@ -60,7 +60,7 @@ def _names(entry: Entry) -> tuple[str, ...]:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
-class Leaf(NamedTuple):
+class ShardedLeaf(NamedTuple):
     """A tensor of a tree, with its path and its layout."""
 
     path: str
@@ -76,7 +76,7 @@ def replicated_axes(layout: Layout, axes: list[Axis]) -> tuple[Axis, ...]:
 
 def match(
     where: str, name: str, tree: Any, specs: Any, axes: list[Axis]
-) -> tuple[list[Leaf], Rebuild]:
+) -> tuple[list[ShardedLeaf], Rebuild]:
     """The tensors of `tree`, and a function that rebuilds it from new ones.
 
     `specs` may be a prefix of `tree`. The tensors are sorted by path, so that ranks agree on their
@@ -84,7 +84,7 @@ def match(
     """
     spec_at = by_path(specs, lambda node: isinstance(node, P))
     unused = dict(spec_at)
-    leaves: list[Leaf] = []
+    leaves: list[ShardedLeaf] = []
     for keys, node in torch_pytree.tree_flatten_with_path(tree, _ends_path)[0]:
         prefixes = _prefixes(keys)
         found = [prefix for prefix in prefixes if prefix in spec_at]
@@ -140,13 +140,13 @@ def _layout(where: str, path: str, ndim: int, spec: Any, axes: list[Axis]) -> La
     return tuple([tuple([by_name[name] for name in _names(entry)]) for entry in entries])
 
 
-def _parts(path: str, node: Tensor | Quantized, layout: Layout) -> list[Leaf]:
+def _parts(path: str, node: Tensor | Quantized, layout: Layout) -> list[ShardedLeaf]:
     """A node's tensors. Scales are sharded like the data, except where one spans the whole dim."""
     if isinstance(node, Tensor):
-        return [Leaf(path, node, layout)]
+        return [ShardedLeaf(path, node, layout)]
     scale = [() if n == -1 else axes for n, axes in zip(extents(node), layout, strict=True)]
     return [
-        Leaf(f"{path}.data", node.data, layout),
-        Leaf(f"{path}.scale", node.scale, tuple(scale[: node.scale.ndim])),
-        Leaf(f"{path}.carrier", node.carrier, layout),
+        ShardedLeaf(f"{path}.data", node.data, layout),
+        ShardedLeaf(f"{path}.scale", node.scale, tuple(scale[: node.scale.ndim])),
+        ShardedLeaf(f"{path}.carrier", node.carrier, layout),
     ]
