@@ -5,6 +5,7 @@ convergence_report.py makes the tables and the picture.
 
     python benchmarks/convergence.py pretrain --compile
     python benchmarks/convergence.py finetune
+    python benchmarks/convergence.py chat
 """
 
 import argparse
@@ -18,24 +19,35 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from chats import Chats
 from torch import Tensor
 from torch.nn import functional as F
 
 import fp8fn
-from fp8fn import optim
+from fp8fn import numerics, optim
+from fp8fn._recipe import MATMULS
 from fp8fn.cli import models
 from fp8fn.cli.batches import Batch, Batches
 from fp8fn.cli.documents import builtin_documents
+from fp8fn.cli.step import for_compute
+from fp8fn.optim._presets import param_dtype, preset
 
 RECIPES = ["none", "tensorwise", "delayed", "rowwise", "rowwise_with_gw_hp", "blockwise", "mxfp8"]
+EXACT_RECIPES = ["rowwise_exact", "blockwise_exact"]
 
-# A run named "rowwise+unfused" is rowwise with that one change. They locate the cause of a gap.
+# A run named "rowwise+dither+unfused" is rowwise with those changes.
 CHANGES = {
+    "dither": "the first weights are dithered",
+    "suggested": "the layers that numerics.report singles out stay in high precision",
+    "compact": "compact AdamW, on bf16 parameters",
+    "muon": "Muon for the matrices in the blocks",
     "nudged": "the first weights are rounded to bf16",
     "unfused": "transform(fuse=False)",
     "forward": "only the forward matmul is in FP8",
     "backward": "only the two backward matmuls are in FP8",
 }
+MAX_LOSS_NOISE = 0.004  # of a layer that "suggested" leaves in FP8
+COSINE_STEPS = 15  # of seed 0 in fine-tuning, whose gradients are compared with those in fp32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,11 +73,14 @@ FINETUNE = Task(
     model="HuggingFaceTB/SmolLM2-135M", steps=24, batch_size=2, seq_len=128, lr=1e-4, warmup=3,
     decay=0.75, held_out=32, evaluations=1,
 )  # fmt: skip
+CHAT = dataclasses.replace(FINETUNE, model="HuggingFaceTB/SmolLM2-135M-Instruct")
 
 # Each task's settings, and its default runs and seeds.
+TUNINGS = ["none", "rowwise", "rowwise+dither", "blockwise_exact+dither+suggested"]
 TASKS = {
-    "pretrain": (PRETRAIN, RECIPES, [0, 1, 2]),
-    "finetune": (FINETUNE, ["none", "rowwise"], [0, 1, 2]),
+    "pretrain": (PRETRAIN, [*RECIPES, "none+compact"], [0, 1, 2]),
+    "finetune": (FINETUNE, TUNINGS, [0, 1, 2]),
+    "chat": (CHAT, TUNINGS, [0, 1, 2]),
 }
 
 
@@ -76,9 +91,9 @@ class Trainer:
         self.task, self.compile = task, compile
         self.source = models.pretrained(task.model) if task.model else models.small_llama()
         self.documents = self.source.tokenize(builtin_documents())
-        self.optimizer = optim.adamw(self.rate, betas=(0.9, 0.95), decay=lambda p: p.ndim > 1)
+        self.optimizer = functools.cache(self.optimizer)
         self.update = self.compiled(self.update)
-        self.gradients = functools.cache(self.gradients)
+        self.model, self.gradients = functools.cache(self.model), functools.cache(self.gradients)
 
     def compiled(self, f: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compile(f, fullgraph=True, dynamic=False) if self.compile else f
@@ -88,10 +103,17 @@ class Trainer:
         rising, left = (done + 1) / task.warmup, (task.steps - done) / (task.decay * task.steps)
         return task.lr * rising.clamp_max(1) * (left.clamp_max(1) * torch.pi / 2).sin().square()
 
-    def data(self, seed: int) -> tuple[Batches, Batch]:
+    def optimizer(self, name: str) -> optim.Optimizer:
+        return preset(name, self.source.module, self.rate)
+
+    def data(self, seed: int) -> tuple[Batches | Chats, Batch]:
         """The batches of `fp8fn train`. Its held-out end of the text grows to the task's size."""
         task = self.task
         shape = {"batch_size": task.batch_size, "seq_len": task.seq_len}
+        if task.model == CHAT.model:
+            (text,), tokenizer = builtin_documents(), self.source.tokenizer
+            chats = Chats(text, tokenizer, held_out=task.held_out, seed=seed, **shape)
+            return chats, chats.held_out
         batches = Batches(self.documents, "the built-in text", seed=seed, **shape)
         kept = len(batches.training) - max(task.held_out - len(batches.held_out.tokens), 0)
         batches.training, more = batches.training[:kept], batches.training[kept:, 0]
@@ -100,21 +122,33 @@ class Trainer:
         return batches, Batch(tokens, labels)
 
     def model(self, name: str) -> fp8fn.Transformed:
-        base, _, change = name.partition("+")
-        recipe, options = fp8fn.Recipe.named(base), {"fuse": False} if change == "unfused" else {}
-        if change == "forward":
+        base, *changes = name.split("+")
+        recipe, module, head = fp8fn.Recipe.named(base), self.source.module, self.source.head
+        if "forward" in changes:
             recipe = dataclasses.replace(recipe, grad_input=None, grad_weight=None)
-        if change == "backward":
+        if "backward" in changes:
             recipe = dataclasses.replace(recipe, forward=None)
-        return fp8fn.transform(self.source.module, recipe, skip=self.source.head, **options)
+        model = fp8fn.transform(module, recipe, skip=head, fuse="unfused" not in changes)
+        if "suggested" not in changes:
+            return model
+        (tokens, labels, _), (params, _) = self.data(0)[0][0], self.source.init(0, dither=True)
+        report = numerics.report(
+            *(model, params, model.init_state(device="cpu"), tokens),
+            loss=lambda result: F.cross_entropy(result.logits.flatten(0, 1), labels.flatten()),
+            use_cache=False,
+        )
+        recipes = report.suggest(max_loss_noise=MAX_LOSS_NOISE)
+        return fp8fn.transform(module, recipes, skip=head, fuse="unfused" not in changes)
 
     def gradients(self, name: str) -> Callable[..., Any]:
         model = self.model(name)
         return self.compiled(fp8fn.value_and_grad(functools.partial(loss, model), argnums=(0, 1)))
 
-    def update(self, params: Any, grads: Any, opt_state: Any) -> tuple[Any, Any]:
+    def update(
+        self, optimizer: optim.Optimizer, params: Any, grads: Any, opt_state: Any
+    ) -> tuple[Any, Any]:
         grads, _ = optim.clip_by_global_norm(grads, 1.0)
-        return self.optimizer.update(params, grads, opt_state, donate=True)
+        return optimizer.update(params, grads, opt_state, donate=True)
 
     @torch.no_grad()
     def evaluate(self, name: str, params: Any, state: Any, held_out: Batch) -> float:
@@ -133,18 +167,25 @@ class Trainer:
         """
         task, began = self.task, time.process_time()
         batches, held_out = self.data(seed)
-        params, _ = self.source.init(seed)
-        if name.endswith("+nudged"):
-            params = {key: param.bfloat16().float() for key, param in params.items()}
-        state, opt_state = self.model(name).init_state(device="cpu"), self.optimizer.init(params)
+        changes, model = name.split("+")[1:], self.model(name)
+        method = next((change for change in changes if change in ("compact", "muon")), "adamw")
+        stored, _ = self.source.init(seed, dtype=param_dtype(method), dither="dither" in changes)
+        if "nudged" in changes:
+            stored = {key: param.bfloat16().to(param.dtype) for key, param in stored.items()}
+        optimizer, params = self.optimizer(method), for_compute(stored)
+        state, opt_state = model.init_state(device="cpu"), optimizer.init(stored)
+        compared = COSINE_STEPS if task.model and seed == 0 and not name.startswith("none") else 0
         stops = {task.steps * (n + 1) // task.evaluations for n in range(task.evaluations)}
-        before = self.evaluate(name, params, state, held_out) if task.model else None
-        curve, losses = [], []
+        before = self.evaluate(name, params, state, held_out) if task.model and not seed else None
+        curve, losses, cosines = [], [], []
         for step in range(1, task.steps + 1):
             tokens, labels = (x.contiguous() for x in batches[step - 1][:2])
             value, (grads, observed) = self.gradients(name)(params, state, tokens, labels)
-            params, opt_state = self.update(params, grads, opt_state)
-            state = fp8fn.update_state(state, observed)
+            if step <= compared:
+                _, (exact, _) = self.gradients("none")(params, {}, tokens, labels)
+                cosines.append(cosine(grads, exact))
+            stored, opt_state = self.update(optimizer, stored, grads, opt_state)
+            params, state = for_compute(stored), fp8fn.update_state(state, observed)
             losses.append(float(value))
             del grads
             if step in stops:
@@ -157,7 +198,25 @@ class Trainer:
                 losses = []
         exact = curve[-1]["held_out"]
         own = exact if name.startswith("none") else self.evaluate(name, params, state, held_out)
-        return {"compiled": self.compile, "before": before, "curve": curve, "own": own}
+        more = {"cosines": cosines, "in_fp8": share_in_fp8(model, params)} if cosines else {}
+        return {"compiled": self.compile, "before": before, "curve": curve, "own": own, **more}
+
+
+def share_in_fp8(model: fp8fn.Transformed, params: dict[str, Tensor]) -> float:
+    """Of the FLOPs of the linear layers in the blocks."""
+    sizes = {name: params[f"{name}.weight"].numel() for name in model.layers}
+    counts = {
+        name: sum(bool(getattr(r, matmul)) for matmul in MATMULS)
+        for name, r in model.recipes.items()
+    }
+    return sum(size * counts[name] / len(MATMULS) for name, size in sizes.items()) / sum(
+        sizes.values()
+    )
+
+
+def cosine(a: dict[str, Tensor], b: dict[str, Tensor]) -> float:
+    product = sum((a[key] * b[key]).sum() for key in a)
+    return float(product / optim.global_norm(a) / optim.global_norm(b))
 
 
 def loss(model: Any, params: Any, state: Any, tokens: Tensor, labels: Tensor) -> Tensor:
@@ -185,9 +244,9 @@ def run_missing(
 
 
 def run_name(name: str) -> str:
-    base, plus, change = name.partition("+")
-    if base not in RECIPES or (plus and change not in CHANGES):
-        raise argparse.ArgumentTypeError(f"{name!r} is not RECIPE or RECIPE+CHANGE")
+    base, *changes = name.split("+")
+    if base not in RECIPES + EXACT_RECIPES or not set(changes) <= set(CHANGES):
+        raise argparse.ArgumentTypeError(f"{name!r} is not RECIPE or RECIPE+CHANGE+...")
     return name
 
 

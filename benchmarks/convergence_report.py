@@ -7,10 +7,10 @@ import argparse
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from statistics import mean, stdev
+from statistics import mean, median, stdev
 from typing import Any
 
-from convergence import CHANGES, FINETUNE, PRETRAIN, RECIPES, finished
+from convergence import CHAT, EXACT_RECIPES, FINETUNE, PRETRAIN, RECIPES, finished
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -30,8 +30,9 @@ def on_curve(key: str, index: int = -1) -> Measure:
 
 
 def names(results: Results) -> list[str]:
-    known = [*RECIPES, *(f"{recipe}+{change}" for recipe in RECIPES for change in CHANGES)]
-    return [name for name in known if seeds(results, name)]
+    """Each recipe, followed by its runs with changes."""
+    order, found = RECIPES + EXACT_RECIPES, {name for name, _ in results if seeds(results, name)}
+    return sorted(found, key=lambda name: (order.index(name.split("+")[0]), len(name), name))
 
 
 def seeds(results: Results, name: str) -> list[int]:
@@ -75,8 +76,22 @@ def table(results: Results) -> str:
             cells += [f"{mean(by_seed):+.2f}%", ", ".join(f"{gap:+.2f}" for gap in by_seed)]
             for key in ("held_out", "training"):
                 cells.append(f"{mean(gaps(results, name, on_curve(key))):+.2f}%")
-            cells.append("" if "+" in name else verdict(mean(by_seed), spread(results)))
+            cells.append(verdict(mean(by_seed), spread(results)))
         rows.append(f"| `{name}` | {' | '.join(cells)} |")
+    return "\n".join(rows)
+
+
+def cosines(results: Results) -> str:
+    rows = [
+        "| Run | In FP8 | Loss before | Steps 1 to 6 | Median of 15 | Lowest |",
+        "|---|--:|--:|---|--:|--:|",
+    ]
+    for name in names(results):
+        if found := (run := results.get((name, 0), {})).get("cosines"):
+            before = 100 * (run["before"] / results["none", 0]["before"] - 1)
+            first = ", ".join(f"{cosine:.2f}" for cosine in found[:6])
+            figures = f"{run['in_fp8']:.0%} | {before:+.2f}% | {first}"
+            rows.append(f"| `{name}` | {figures} | {median(found):.2f} | {min(found):.2f} |")
     return "\n".join(rows)
 
 
@@ -96,7 +111,7 @@ def draw_gaps(axes: Axes, results: Results) -> None:
     axes.axvline(0, color="black", linewidth=0.5)
     for row, name in enumerate(others):
         by_seed = gaps(results, name, own)
-        axes.plot(by_seed, [row] * len(by_seed), "o", color=colors[name.partition("+")[0]])
+        axes.plot(by_seed, [row] * len(by_seed), "o", color=colors.get(name.split("+")[0], "0.4"))
     axes.set_yticks(range(len(others)), others)
     axes.set(xlabel="% above none on the same seed", ylim=(len(others) + 0.5, -0.5))
 
@@ -120,12 +135,14 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="the picture's file")
     args = parser.parse_args()
     new = finished(args.results, dataclasses.replace(PRETRAIN, steps=args.steps))
-    tuned = finished(args.results, FINETUNE)
-    if not (names(new) or names(tuned)):
+    tuned = {"finetune": finished(args.results, FINETUNE), "chat": finished(args.results, CHAT)}
+    if not any(map(names, [new, *tuned.values()])):
         parser.error(f"{args.results} holds no run of `none` to compare with.")
-    for title, results in (("pretrain", new), ("finetune", tuned)):
+    for title, results in ({"pretrain": new} | tuned).items():
         if names(results):
             print(f"{title}\n\n{table(results)}\n")
+        if names(results) and title in tuned:
+            print(f"{cosines(results)}\n")
     if args.plot:
         picture(new).savefig(args.plot, dpi=100)
 

@@ -1,6 +1,7 @@
 """FP8 data with its scales, and the casts to it and back."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -134,6 +135,16 @@ def extents(q: Quantized) -> Block:
     """The block of `q` for all its dims. Stacking, as `vmap` does, adds dims to a single scale."""
     ndim = q.data.ndim
     return _extents((-1,) * (ndim - q.scale.ndim) if q.block is None else q.block, ndim)
+
+
+def refined(q: Quantized, steps: Sequence[int]) -> Quantized:
+    """The same values, in blocks that each dim's step does not split. A step of 0 splits none."""
+    old = extents(q)
+    new = tuple([n if n == -1 else math.gcd(n, step) for n, step in zip(old, steps, strict=True)])
+    if new == old:
+        return q
+    scale = blocks.regrid(q.scale, old, new, q.shape).contiguous()
+    return Quantized(q.data, scale, q.carrier, new, q.power_of_two)
 
 
 def full_block(where: str, block: Block | None, x: Tensor) -> Block:

@@ -96,19 +96,22 @@ def _everywhere(block: Block) -> Recipe:
     return Recipe(forward=pair, grad_input=pair, grad_weight=pair, power_of_two=True)
 
 
+_BLOCKWISE = Recipe(
+    forward=((1, 128), (128, 128)),
+    grad_input=((1, 128), (128, 128)),
+    grad_weight=((1, 128), (1, 128)),
+    power_of_two=True,
+)
 _NAMED = {
     "tensorwise": Recipe(grad_dtype=torch.float8_e5m2),
     "delayed": Recipe(grad_dtype=torch.float8_e5m2, power_of_two=True, delayed=True),
     "rowwise": _everywhere(ROW),
+    "rowwise_exact": dataclasses.replace(_everywhere(ROW), power_of_two=False),
     "rowwise_with_gw_hp": Recipe(
         forward=(ROW, ROW), grad_input=(ROW, None), grad_weight=None, power_of_two=True
     ),
-    "blockwise": Recipe(
-        forward=((1, 128), (128, 128)),
-        grad_input=((1, 128), (128, 128)),
-        grad_weight=((1, 128), (1, 128)),
-        power_of_two=True,
-    ),
+    "blockwise": _BLOCKWISE,
+    "blockwise_exact": dataclasses.replace(_BLOCKWISE, power_of_two=False),
     "mxfp8": _everywhere((1, 32)),
     "none": Recipe(forward=None, grad_input=None, grad_weight=None),
 }

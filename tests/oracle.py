@@ -26,6 +26,8 @@ RECIPES = {
     "mxfp8": (E4M3, True, (MX, MX), (MX, MX), (MX, MX)),
     "none": (None, False, None, None, None),
 }
+# Those that differ from one above only in their scales, so only tests of the arithmetic take them.
+EXACT = {f"{name}_exact": (E4M3, False, *RECIPES[name][2:]) for name in ("rowwise", "blockwise")}
 
 
 def largest(dtype):
@@ -57,7 +59,9 @@ def round_trip(x, dtype, block, power_of_two):
 
 def linear(x, weight, grad, recipe):
     """The output and the gradients of input and weight, in fp64."""
-    grad_dtype, power_of_two, *matmuls = RECIPES[recipe] if isinstance(recipe, str) else recipe
+    grad_dtype, power_of_two, *matmuls = (
+        (RECIPES | EXACT)[recipe] if isinstance(recipe, str) else recipe
+    )
 
     def product(a, a_dtype, b, blocks):
         if blocks is None:

@@ -7,10 +7,11 @@ from torch.utils._pytree import tree_map_only
 
 import fp8fn
 from benchmarks.recording import peak_bytes as peak_bytes
-from tests.oracle import RECIPES
+from tests.oracle import EXACT, RECIPES
 
 ALL_RECIPES = list(RECIPES)
 FP8_RECIPES = [name for name in RECIPES if name != "none"]
+EXACT_RECIPES = list(EXACT)
 
 
 def state_for(recipe, device=None, **options):

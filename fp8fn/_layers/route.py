@@ -72,7 +72,7 @@ class Route:
         """W for forward, and the amax for its transpose if that is known."""
         (precast, _, amax), spec, later = weight.casts, self.plan.forward.b, self.plan.grad_input.b
         if precast:
-            return _laid_out(precast, spec), amax
+            return laid_out(precast, spec), amax
         operand, _, amax = prepare(weight.values, spec, None, weight.bins[1], later=later)
         return operand or Operand(weight.values), amax
 
@@ -80,7 +80,7 @@ class Route:
         """W.mT for backward, from `Weight.residual`. A compiled graph makes it after `grad`."""
         values, (_, precast, amax), spec = weight.values, weight.casts, self.plan.grad_input.b
         if precast:
-            return lambda: _laid_out(precast, spec)
+            return lambda: laid_out(precast, spec)
         return lambda: (
             prepare(values, None, spec, weight.bins[1], amax, earlier=grad).transposed
             or Operand(values.mT)
@@ -118,7 +118,7 @@ class Route:
         return y.view(self.out_shape)
 
 
-def _laid_out(precast: Operand, spec: OperandSpec | None) -> Operand:
+def laid_out(precast: Operand, spec: OperandSpec | None) -> Operand:
     return precast if spec is None else precast._replace(layout=spec.layout)
 
 

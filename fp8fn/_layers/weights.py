@@ -117,14 +117,17 @@ class Stored(NamedTuple):
     block: blocks.Block
     power_of_two: bool
 
-    def bind(self, route: Route, weight: Weight, gathered: bool) -> tuple[Route, Weight]:
+    def read(self, weight: Weight) -> tuple[Operand, Cast]:
+        """The data with its grid of scales, and the cast that made them."""
         data, scale = _stored_operand(weight)
         cast = Cast(data.dtype, tuple(map(int, self.block)), self.power_of_two)
-        operand = Operand(
-            data.detach(), scale.detach().reshape(blocks.grid(data.shape, cast.block))
-        )
+        grid = scale.detach().reshape(blocks.grid(data.shape, cast.block))
+        return Operand(data.detach(), grid), cast
+
+    def bind(self, route: Route, weight: Weight, gathered: bool) -> tuple[Route, Weight]:
+        operand, cast = self.read(weight)
         route = dataclasses.replace(route, plan=_adapted(route.plan, cast))
-        return _StoredRoute(**vars(route), cast=cast), weight._replace(casts=Casts(operand))
+        return StoredRoute(**vars(route), cast=cast), weight._replace(casts=Casts(operand))
 
     def whole(self, weight: Weight) -> Tensor:
         data, scale = _stored_operand(weight)
@@ -158,24 +161,32 @@ def _adapted(plan: Plan, stored: Cast) -> Plan:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _StoredRoute(Route):
+class StoredRoute(Route):
     """A matmul that needs other blocks than those of `cast` casts the stored values again."""
 
     cast: Cast
 
+    def fetch(self, weight: Weight, earlier: Tensor | None) -> Callable[[], Operand]:
+        """W as it is stored. A compiled graph starts any transfer after `earlier`."""
+        return lambda: Operand(*_stored_operand(weight))
+
     def weight(self, weight: Weight) -> tuple[Operand, Tensor | None]:
-        stored, spec = Operand(*_stored_operand(weight)), self.plan.forward.b
+        stored, spec = self.fetch(weight, None)(), self.plan.forward.b
         if spec is not None and spec.cast == self.cast:
             return stored, None
         return recast(stored, self.cast.block, spec, transposed=False), None
 
     def weight_t(self, weight: Weight, grad: Tensor) -> Callable[[], Operand]:
-        (data, scale), spec = _stored_operand(weight), self.plan.grad_input.b
-        if spec is not None and spec.cast == self.cast.transposed:
-            return lambda: Operand(data.mT, scale.mT)
-        return lambda: recast(
-            Operand(data, after(scale, grad)), self.cast.block, spec, transposed=True
-        )
+        wait, block, spec = self.fetch(weight, grad), self.cast.block, self.plan.grad_input.b
+
+        def transposed() -> Operand:
+            stored = wait()
+            data, scale = stored.data, stored.grid(block)
+            if spec is not None and spec.cast == self.cast.transposed:
+                return Operand(data.mT, scale.mT)
+            return recast(Operand(data, after(scale, grad)), block, spec, transposed=True)
+
+        return transposed
 
 
 @in_graph

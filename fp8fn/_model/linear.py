@@ -28,6 +28,17 @@ def is_plain_linear(layer: nn.Module) -> bool:
     return is_linear(layer) and known and "forward" not in vars(layer)
 
 
+def linear_weights(module: nn.Module) -> dict[str, nn.Parameter]:
+    """The trained weights of linear layers, but not one that an embedding or the like shares."""
+    others = {
+        id(param)
+        for owner in module.modules()
+        for name, param in owner.named_parameters(recurse=False)
+        if not (is_linear(owner) and name == "weight")
+    }
+    return {n: p for n, p in module.named_parameters() if p.requires_grad and id(p) not in others}
+
+
 def obstacle(layer: nn.Module, parent: nn.Module) -> str | None:
     """Why a linear layer cannot be converted, or None if it can."""
     if type(parent).forward is nn.MultiheadAttention.forward:
@@ -56,6 +67,7 @@ class Fp8Linear(Converted):
 
     weight: Tensor
     bias: Tensor | None
+    fp8_weight_name = "weight"  # the parameter that holds it
     fp8_config: LinearConfig
     fp8_followers: tuple["Fp8Linear", ...] = ()
 

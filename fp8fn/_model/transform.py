@@ -22,6 +22,7 @@ from fp8fn._model.audit import Audit
 from fp8fn._model.blocks import Recomputed, compile_blocks
 from fp8fn._model.context import NO_CONTEXT, NO_INPUTS, Context, LayerInputs, mix_in
 from fp8fn._model.converters import convert
+from fp8fn._model.dither import dithered, warn_if_narrow
 from fp8fn._model.huggingface.loss import LossLabels, open_loss, plain_head, take_loss
 from fp8fn._model.huggingface.modules import disable_cache, has_dora
 from fp8fn._model.module_form import module_form
@@ -115,9 +116,11 @@ class Transformed:
 
         # Every place that holds a tensor, and the one name under which callers pass that tensor.
         self._slots = {slot: names[id(x)] for slot, x in self._skeleton.blanks.items()}
-        # The name of each converted layer's weight, unless the layer computes it or has a shard.
-        weights = {name: self._slots.get(join_name(name, "weight")) for name in self.layers}
-        self._weights = {name: key for name, key in weights.items() if key is not None}
+        # The slot of each converted layer's weight and its name, unless the layer computes it.
+        modules = self._skeleton.modules
+        slots = {name: join_name(name, modules[name].fp8_weight_name) for name in self.layers}
+        self._weight_slots = {name: slot for name, slot in slots.items() if slot in self._slots}
+        self._weights = {name: self._slots[slot] for name, slot in self._weight_slots.items()}
 
     def _wrap(self, module: nn.Module, copy: nn.Module) -> None:
         """The changes to `copy` that go around its converted layers."""
@@ -131,13 +134,26 @@ class Transformed:
     def __repr__(self) -> str:
         return self._summary
 
-    def init(self, *, history: int = 1024, margin: int = 0) -> tuple[Tensors, State]:
+    def init(
+        self, *, history: int = 1024, margin: int = 0, dither: bool = False
+    ) -> tuple[Tensors, State]:
         """Copies of the module's parameters under their own names, and an empty scale state.
 
         Tied parameters appear once, under the first of their names. Frozen ones are included: to
         keep them fixed, leave the names in `frozen` out of what you differentiate.
+
+        Fine-tune with `dither`. It moves each trained weight of an FP8 layer within the rounding
+        interval of the format that its values were stored in, such as bf16, so that none starts on
+        a tie between two FP8 values. They round back exactly, and zeros stay.
         """
-        params = {name: param.clone() for name, param in self._params.items()}
+        in_fp8 = {key for name, key in self._weights.items() if quantizes(self.recipes[name])}
+        trained = in_fp8.difference(self.frozen)
+        moved = {name: x for name, x in self._params.items() if dither and name in trained}
+        warn_if_narrow("init", moved)
+        params = {
+            name: self._own(name, dithered(name, param) if name in moved else param)
+            for name, param in self._params.items()
+        }
         return params, self.init_state(history=history, margin=margin)
 
     def init_state(self, *, history: int = 1024, margin: int = 0, device: Device = None) -> State:
@@ -156,18 +172,10 @@ class Transformed:
 
         A weight that something else uses too, such as a tied embedding or DoRA, stays as it is.
         """
-        result, users = dict(params), Counter(self._slots.values())
-        for config, weight in self._castable(params):
-            key, recipe = self._weights[config.name], config.recipe
-            parent = self._skeleton.modules[config.name.rpartition(".")[0]]
-            if key in self.frozen and users[key] == 1 and recipe.forward and not has_dora(parent):
-                block = recipe.forward[1]
-                result[key] = quantize(
-                    weight.detach(),
-                    dtype=recipe.weight_dtype,
-                    block=block[::-1] if block and config.transposed else block,
-                    power_of_two=recipe.power_of_two,
-                )
+        result = dict(params)
+        for key, cast in self._frozen_casts().items():
+            if isinstance(weight := params[key], Tensor):
+                result[key] = self._stored(key, weight.detach(), cast)
         return result
 
     def cast_weights(self, params: Params, state: Any) -> dict[str, Any]:
@@ -267,6 +275,30 @@ class Transformed:
                 tensors[key] = nn.Parameter(values, requires_grad=key not in self.frozen)
         return module_form(self._skeleton.modules[""], tensors, stored, state, group)
 
+    def _own(self, name: str, whole: Tensor) -> Tensor:
+        """A copy of what this process holds of a parameter."""
+        return whole.clone()
+
+    def _stored(self, name: str, weight: Tensor, cast: Callable[[Tensor], Quantized]) -> Quantized:
+        """What this process holds of the whole weight's `cast`."""
+        return cast(weight)
+
+    def _frozen_casts(self) -> dict[str, Callable[[Tensor], Quantized]]:
+        """How to quantize each weight that may be stored in FP8, by the parameter's name."""
+        casts: dict[str, Callable[[Tensor], Quantized]] = {}
+        users, modules = Counter(self._slots.values()), self._skeleton.modules
+        for name, key in self._weights.items():
+            recipe, parent = self.recipes[name], modules[name.rpartition(".")[0]]
+            if key in self.frozen and users[key] == 1 and recipe.forward and not has_dora(parent):
+                block = recipe.forward[1]
+                casts[key] = functools.partial(
+                    quantize,
+                    dtype=recipe.weight_dtype,
+                    block=block[::-1] if block and modules[name].fp8_config.transposed else block,
+                    power_of_two=recipe.power_of_two,
+                )
+        return casts
+
     def _loss(self, run: Callable[[Context], Any], labels: LossLabels) -> Tensor:
         if self._head is None:
             raise NotImplementedError(
@@ -326,7 +358,7 @@ class Transformed:
     def _call_audited(self, params: Params, tensors: Tensors, inputs: Inputs, *rest: Any) -> Any:
         stored = [name for name, own in inputs.items() if own.stored is not None]
         names = [*stored, *(config.name for config, _ in self._castable(params))]
-        weights = {name: tensors[join_name(name, "weight")] for name in names}
+        weights = {name: tensors[self._weight_slots[name]] for name in names}
         with Audit(weights, params.values(), stored) as audit:
             result = self._call(tensors, inputs, *rest)
         self._audited.add(_has_quantized(params))
@@ -349,17 +381,20 @@ class Transformed:
 
     def _castable(self, params: Params) -> precast.Weights:
         """The FP8 layers that cast a whole weight, with that weight."""
+        layers = self._skeleton.modules
         return [
-            (self._skeleton.modules[name].fp8_config, weight)
+            (layers[name].fp8_config, weight)
             for name, key in self._weights.items()
-            if quantizes(self.recipes[name]) and isinstance(weight := params[key], Tensor)
+            if quantizes(self.recipes[name])
+            and layers[name].fp8_weight_name == "weight"
+            and isinstance(weight := params[key], Tensor)
         ]
 
     def _place_quantized(self, tensors: dict[str, Any], inputs: Inputs) -> None:
         """A converted layer gets its `Quantized` weight as an input, and NaN as its `weight`."""
         for slot, q in [item for item in tensors.items() if isinstance(item[1], Quantized)]:
-            name, _, attribute = slot.rpartition(".")
-            if attribute != "weight" or name not in self._weights:
+            name = slot.rpartition(".")[0]
+            if self._weight_slots.get(name) != slot:
                 tensors[slot] = dequantize(q)
                 continue
             check_quantized("apply", f"params[{self._weights[name]!r}]", q)

@@ -1,13 +1,16 @@
 """The tensors of a module by name, and this rank's shards of them."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fp8fn._quantized import Quantized
+from fp8fn._state import Device
 from fp8fn.checkpoint._ranks import Ranks
-from fp8fn.parallel._sharding.shard import region
-from fp8fn.parallel._sharding.specs import match
+from fp8fn.parallel._sharding.shard import region, shardable
+from fp8fn.parallel._sharding.specs import Layout, match, parts_of
 
 Tensors = dict[str, Tensor]
 
@@ -30,16 +33,31 @@ def persistent_buffers(module: nn.Module) -> Tensors:
 class Sharder:
     """Takes this rank's shard of each full parameter of `module`. Buffers are replicated."""
 
-    def __init__(self, where: str, module: nn.Module, specs: Any, mesh: Any) -> None:
+    def __init__(
+        self, where: str, module: nn.Module, specs: Any, mesh: Any, device: Device = None
+    ) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(f"{where}: module must be an nn.Module, not {type(module).__name__}.")
         ranks, params = Ranks(where, specs, mesh), dict(module.named_parameters())
         leaves, _ = match(where, "params", params, specs, ranks.axes)
         layouts = {id(leaf.tensor): leaf.layout for leaf in leaves}
-        self._regions = {name: region(x.shape, layouts[id(x)]) for name, x in params.items()}
-        self.where, self.module, self._device = where, module, ranks.device
+        self._layouts = {name: layouts[id(x)] for name, x in params.items()}
+        self.where, self.module = where, module
+        self.device = ranks.device if device is None else torch.device(device)
 
     def shard(self, name: str, full: Tensor, dtype: torch.dtype) -> Tensor:
         """A copy, which does not keep `full` alive."""
-        view = full[tuple(slice(start, start + n) for start, n in self._regions.get(name, ()))]
-        return view.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
+        return self._part(full, self._layouts.get(name, ()), dtype)
+
+    def shard_quantized(self, name: str, full: Quantized, dtype: torch.dtype) -> Quantized:
+        """Likewise, for a weight that stands for one of `dtype`."""
+        q = shardable(full, self._layouts[name])
+        data, scale, _ = parts_of(name, q, self._layouts[name])
+        data_shard, scale_shard = (self._part(x, at, x.dtype) for _, x, at in (data, scale))
+        carrier = data_shard.new_zeros((), dtype=dtype).expand(data_shard.shape)
+        return replace(q, data=data_shard, scale=scale_shard, carrier=carrier)
+
+    def _part(self, full: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
+        spans = region(full.shape, layout) if layout else ()
+        view = full[tuple(slice(start, start + n) for start, n in spans)]
+        return view.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)

@@ -1,27 +1,27 @@
 """A module's first parameters from Hugging Face safetensors, one tensor at a time."""
 
-import contextlib
-import json
 import re
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fp8fn._checks import some
+from fp8fn._model.dither import dithered, dithered_fp8, warn_if_narrow
+from fp8fn._model.linear import linear_weights
+from fp8fn._model.transform import Transformed
+from fp8fn._quantized import Quantized, dequantize
+from fp8fn._state import Device
 from fp8fn._text import printable
 from fp8fn.checkpoint._files import checksum
-from fp8fn.checkpoint._manifest import StrPath, damaged
+from fp8fn.checkpoint._manifest import StrPath
 from fp8fn.checkpoint._module import Sharder, Tensors, aliases, persistent_buffers
+from fp8fn.checkpoint._safetensors import WHERE, Entry, contents
 from fp8fn.checkpoint._seed import complete_buffers
 
-_WHERE = "from_pretrained"
-_FLOATS = ("F16", "BF16", "F32", "F64")
 # Constants that older releases of transformers stored.
 _OBSOLETE = (
     r"rotary_emb\.inv_freq$",
@@ -30,95 +30,75 @@ _OBSOLETE = (
 )
 
 
-class _Entry(NamedTuple):
-    """A tensor in a safetensors file."""
-
-    file: Path
-    key: str
-    dtype: str
-    shape: list[int]
-
-    def read(self) -> Tensor:
-        """A view of the file, in a mapping of its own, whose pages go when the view does."""
-        with _open(self.file) as opened:
-            return opened.get_tensor(self.key)
-
-
 def from_pretrained(
-    module: nn.Module, path: StrPath, specs: Any = None, mesh: DeviceMesh | None = None
-) -> tuple[Tensors, Tensors]:
+    module: nn.Module,
+    path: StrPath,
+    specs: Any = None,
+    mesh: DeviceMesh | None = None,
+    *,
+    dither: bool = False,
+    quantize: Transformed | None = None,
+    device: Device = None,
+) -> tuple[dict[str, Any], Tensors]:
     """This rank's shards of the parameters in `path`, and the buffers, in `module`'s dtypes.
 
     `path` is a safetensors file, an index of several, or a model's folder. `module` may be on the
     meta device, and is not changed. Persistent buffers come from the files, and others are rebuilt.
-    Tensors in the files that the module has no place for are listed in a warning.
+    Tensors in the files that the module has no place for are listed in a warning. The files may
+    be in either FP8 layout of `export`.
+
+    `dither` is that of `Transformed.init`, for the trained weights of all linear layers but a tied
+    head. `quantize` is the module's `transform` or `parallelize`: the weights that its
+    `quantize_frozen` would take are then quantized as they are read, or stay as they are in FP8
+    files. The results are on `device`, by default the mesh's or the CPU.
 
     A rank holds its shards and one full tensor at most, and nothing is sent.
     """
-    sharder = Sharder(_WHERE, module, specs, mesh)
+    if not isinstance(quantize, Transformed | None):
+        raise TypeError(
+            f"{WHERE}: quantize must be the result of transform(module, recipe), whose recipes "
+            f"say how, not {quantize!r}."
+        )
+    sharder = Sharder(WHERE, module, specs, mesh, device)
     params, buffers = dict(module.named_parameters()), persistent_buffers(module)
     wanted = params | buffers
-    entries, unused = _find(module, _contents(Path(path)))
+    entries, unused = _find(module, contents(Path(path)))
     _check_fit(Path(path), wanted, entries, unused)
     if unused:
         warnings.warn(
-            f"{_WHERE}: {type(module).__name__} has no place for these tensors of "
+            f"{WHERE}: {type(module).__name__} has no place for these tensors of "
             f"{printable(path)}: {some(map(repr, unused))}.",
             stacklevel=2,
         )
-    shards = {name: _shard(name, entries[name], x.dtype, sharder) for name, x in wanted.items()}
+    casts = {} if quantize is None else quantize._frozen_casts()
+    moved = linear_weights(module) if dither else {}
+    warn_if_narrow(WHERE, {name: x for name, x in moved.items() if not entries[name][0].scale})
+
+    def load(name: str, dtype: torch.dtype) -> Any:
+        full = _read(name, entries[name], dtype)
+        if name in casts:
+            if isinstance(full, Tensor):
+                full = casts[name](full.to(sharder.device, dtype))
+            return sharder.shard_quantized(name, full, dtype)
+        if isinstance(full, Quantized):
+            full = dithered_fp8(name, full, dtype) if name in moved else dequantize(full, dtype)
+        elif name in moved:
+            full = dithered(name, full.to(sharder.device, dtype))
+        return sharder.shard(name, full, dtype)
+
+    shards = {name: load(name, x.dtype) for name, x in wanted.items()}
     known = {name: shards.pop(name) for name in buffers}
     return shards, complete_buffers(sharder, known)
 
 
-@contextlib.contextmanager
-def _open(file: Path) -> Iterator[Any]:
-    if not file.is_file():
-        raise FileNotFoundError(f"{_WHERE}: there is no file {printable(file)}.")
-    try:
-        with safe_open(file, "pt") as opened:
-            yield opened
-    except SafetensorError as error:
-        raise damaged(_WHERE, file, f"it is not a whole safetensors file ({error})") from None
-
-
-def _files(path: Path) -> list[Path]:
-    if path.is_dir():
-        patterns = ("model.safetensors", "*.safetensors.index.json", "*.safetensors")
-        found = next((files for pattern in patterns if (files := sorted(path.glob(pattern)))), [])
-        if len(found) != 1:
-            raise FileNotFoundError(
-                f"{_WHERE}: {printable(path)} must hold one safetensors file or one index of them, "
-                f"but has {some(repr(file.name) for file in found)}."
-            )
-        path = found[0]
-    if path.suffix != ".json":
-        return [path]
-    try:
-        names = set(json.loads(path.read_bytes())["weight_map"].values())
-        return [path.parent / name for name in sorted(names)]
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise damaged(_WHERE, path, "it is not JSON with a weight_map") from None
-
-
-def _contents(path: Path) -> list[_Entry]:
-    contents = []
-    for file in _files(path):
-        with _open(file) as opened:
-            for key in opened.offset_keys():
-                view = opened.get_slice(key)
-                contents.append(_Entry(file, key, view.get_dtype(), view.get_shape()))
-    return contents
-
-
-def _find(module: nn.Module, contents: list[_Entry]) -> tuple[dict[str, list[_Entry]], list[str]]:
+def _find(module: nn.Module, found: list[Entry]) -> tuple[dict[str, list[Entry]], list[str]]:
     """What the files hold for each tensor of the module, and the keys that belong to none."""
     first_names = {alias: name for name, group in aliases(module).items() for alias in group}
     prefix = f"{getattr(module, 'base_model_prefix', '')}."
     expected = [*_OBSOLETE, *(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ())]
-    entries: dict[str, list[_Entry]] = {}
+    entries: dict[str, list[Entry]] = {}
     unused = []
-    for entry, renamed in zip(contents, _renamed(module, contents), strict=True):
+    for entry, renamed in zip(found, _renamed(module, found), strict=True):
         names = [n for k in (renamed, entry.key) for n in (k, prefix + k, k.removeprefix(prefix))]
         if name := next((first_names[n] for n in names if n in first_names), None):
             entries.setdefault(name, []).append(entry)
@@ -127,9 +107,9 @@ def _find(module: nn.Module, contents: list[_Entry]) -> tuple[dict[str, list[_En
     return entries, unused
 
 
-def _renamed(module: nn.Module, contents: list[_Entry]) -> list[str]:
+def _renamed(module: nn.Module, found: list[Entry]) -> list[str]:
     """The keys under the names that transformers gives them when it loads this architecture."""
-    keys = [entry.key for entry in contents]
+    keys = [entry.key for entry in found]
     if not hasattr(module, "base_model_prefix"):
         return keys
     from transformers.conversion_mapping import get_model_conversion_mapping
@@ -141,14 +121,14 @@ def _renamed(module: nn.Module, contents: list[_Entry]) -> list[str]:
             keys = [key for key, _ in results]
         elif matched := [repr(key) for key, (_, hit) in zip(keys, results, strict=True) if hit]:
             raise NotImplementedError(
-                f"{_WHERE}: transformers fuses or rearranges {some(matched)} when it loads them, "
+                f"{WHERE}: transformers fuses or rearranges {some(matched)} when it loads them, "
                 "which this function cannot. Load the model with transformers, and shard it."
             )
     return keys
 
 
 def _check_fit(
-    path: Path, wanted: Tensors, entries: dict[str, list[_Entry]], unused: list[str]
+    path: Path, wanted: Tensors, entries: dict[str, list[Entry]], unused: list[str]
 ) -> None:
     problems = []
     if missing := [repr(name) for name in wanted if name not in entries]:
@@ -157,27 +137,29 @@ def _check_fit(
         for entry in entries.get(name, ()):
             if entry.shape != list(x.shape):
                 problems.append(f"{name!r} has shape {list(x.shape)}, but {entry.shape} there.")
-            elif x.is_floating_point() != (entry.dtype in _FLOATS):
+            elif x.is_floating_point() != entry.is_float:
                 problems.append(
                     f"{name!r} is {x.dtype}, but {entry.dtype} there. Is that model quantized?"
                 )
     if problems:
         more = [f"And {len(problems) - 20} more."] if len(problems) > 20 else []
-        lines = [f"{_WHERE}: the module does not fit {printable(path)}.", *problems[:20], *more]
+        lines = [f"{WHERE}: the module does not fit {printable(path)}.", *problems[:20], *more]
         raise ValueError("\n  ".join(lines))
 
 
-def _shard(name: str, entries: list[_Entry], dtype: torch.dtype, sharder: Sharder) -> Tensor:
+def _read(name: str, entries: list[Entry], dtype: torch.dtype) -> Tensor | Quantized:
     first, *others = entries
     for other in others:
         if checksum(first.read()) != checksum(other.read()):  # one at a time, to save memory
             raise ValueError(
-                f"{_WHERE}: {first.key!r} and {other.key!r} are one tensor in the module, but "
+                f"{WHERE}: {first.key!r} and {other.key!r} are one tensor in the module, but "
                 "differ in the files. Build the module without tying them."
             )
+    if first.scale is not None:
+        return first.read_quantized()
     full = first.read()
     if dtype == torch.float16 and full.numel():
         extremes = torch.stack(full.aminmax())
         if (extremes.isfinite() & extremes.to(dtype).isinf()).any():
-            raise ValueError(f"{_WHERE}: {name!r} has values that overflow the module's {dtype}.")
-    return sharder.shard(name, full, dtype)
+            raise ValueError(f"{WHERE}: {name!r} has values that overflow the module's {dtype}.")
+    return full

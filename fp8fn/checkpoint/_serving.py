@@ -15,7 +15,8 @@ from fp8fn._text import printable
 
 FINE_GRAINED, COMPRESSED = "fine-grained", "compressed-tensors"
 
-_TILE = 128
+TILE = 128
+SCALE_SUFFIXES = {FINE_GRAINED: "_scale_inv", COMPRESSED: "_scale"}  # both multiply the data
 # vLLM joins each group into one matmul, and refuses a group that is only partly in FP8.
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),
@@ -50,8 +51,8 @@ def choose_layers(model: Any, format: str, skip: Globs) -> tuple[list[str], dict
             return f"loaders expect nn.Linear, not {type(layer).__name__}"
         if any(f".{part}." in f".{name}." for part in in_fp32):
             return "transformers keeps it in fp32"
-        if format == FINE_GRAINED and any(n % _TILE for n in layer.weight.shape):
-            return f"loaders misread {list(layer.weight.shape)}, not in multiples of {_TILE}"
+        if format == FINE_GRAINED and any(n % TILE for n in layer.weight.shape):
+            return f"loaders misread {list(layer.weight.shape)}, not in multiples of {TILE}"
         return None
 
     reasons = {name: reason(name, layer) for name, layer in layers.items()}
@@ -85,12 +86,12 @@ def quantized_tensors(name: str, weight: Tensor, format: str, dtype: torch.dtype
     """What the files hold for the weight of this name, in a model of `dtype`."""
     weight = weight.float()
     if format == FINE_GRAINED:
-        q = quantize(weight, block=(_TILE, _TILE))
-        return {name: q.data.cpu(), f"{name}_scale_inv": q.scale.cpu()}
+        q = quantize(weight, block=(TILE, TILE))
+        return {name: q.data.cpu(), name + SCALE_SUFFIXES[format]: q.scale.cpu()}
     # Loaders hold this scale in the model's dtype, so it is rounded before the data depends on it.
     scale = quantize(weight, block=(1, -1)).scale.clamp_min(torch.finfo(dtype).tiny).to(dtype)
     q = quantize(weight, block=(1, -1), scale=scale)
-    return {name: q.data.cpu(), f"{name}_scale": scale.cpu()}
+    return {name: q.data.cpu(), name + SCALE_SUFFIXES[format]: scale.cpu()}
 
 
 def quantization_config(format: str, ignored: list[str]) -> dict[str, Any]:
@@ -100,7 +101,7 @@ def quantization_config(format: str, ignored: list[str]) -> dict[str, Any]:
             "quant_method": "fp8",
             "fmt": "e4m3",
             "activation_scheme": "dynamic",
-            "weight_block_size": [_TILE, _TILE],
+            "weight_block_size": [TILE, TILE],
             "modules_to_not_convert": ignored,  # for transformers
             "ignored_layers": ignored,  # for vLLM
         }

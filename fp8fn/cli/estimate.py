@@ -14,6 +14,7 @@ from fp8fn._text import tabulate
 from fp8fn.cli import UserError, as_user_error, flags, models
 from fp8fn.cli.console import say, size
 from fp8fn.cli.flags import count
+from fp8fn.optim._presets import param_dtype
 
 # Width, hidden width, blocks, heads, key-value heads, vocabulary. Their repositories are gated.
 LLAMAS = {
@@ -59,9 +60,14 @@ def estimate(
     tp: Annotated[int, count("Ranks that split each layer.")] = 1,
     cp: Annotated[int, count("Ranks that split each sequence.")] = 1,
     remat: flags.Remat = False,
+    optimizer: flags.Optimizer = "adamw",
     dtype: Annotated[
-        Literal["float32", "bfloat16"], Option(help="Of the parameters. Activations are bf16.")
-    ] = "float32",
+        Literal["float32", "bfloat16"] | None,
+        Option(
+            help="Of the parameters. Activations are bf16.",
+            show_default="float32, or bfloat16 for compact",
+        ),
+    ] = None,
     skip_small: Annotated[
         bool, Option("--skip-small", help="Keep the layers that are too small to gain in bf16.")
     ] = False,
@@ -70,7 +76,8 @@ def estimate(
     with as_user_error():
         card = costs.GPU.named(gpu)
     flags.check_recipes(recipe)
-    source = models.LanguageModel(model, weightless(model, getattr(torch, dtype)), None)
+    stored = getattr(torch, dtype) if dtype else param_dtype(optimizer)
+    source = models.LanguageModel(model, weightless(model, stored), None)
     batch_size = batch_size or dp
     seq_len = seq_len or min(source.context or _SEQ_LEN, _SEQ_LEN)
     source.check_length(seq_len)
@@ -89,6 +96,7 @@ def estimate(
                 gpu=card,
                 skip=skip,
                 remat=source.blocks if remat else (),
+                optimizer=optimizer,
                 **mesh,
             )
     except (ValueError, TypeError, RuntimeError) as error:
@@ -97,7 +105,8 @@ def estimate(
         raise UserError(f"cannot estimate {model}: {_gist(error)}") from None
 
     say("This is a prediction, from a trace on meta tensors and a datasheet. Nothing was timed.")
-    say(f"Model: {source} in {dtype}")
+    say(f"Model: {source} in {str(stored).removeprefix('torch.')}")
+    say(f"Optimizer: {optimizer}")
     say(f"Step: {batch_size} x {seq_len:,} tokens, compiled{', with remat' * remat}")
     say(f"GPUs: {dp * cp * tp} x {card.name} ({dp=}, {cp=}, {tp=})")
     say(f"Kernels: {found.kernels}")
@@ -127,7 +136,9 @@ def _conclude(found: costs.Estimate, tokens: int) -> None:
     gpu = found.gpu
     usable = f"{size(gpu.memory * gpu.usable_memory)} usable of {size(gpu.memory)}"
     fit = "fits" if found.fits else "does not fit"
-    advice = "" if found.fits else " Try --remat, a smaller batch, or more ranks."
+    advice = (
+        "" if found.fits else " Try --remat, --optimizer compact, a smaller batch, or more ranks."
+    )
     say(
         f"\nPredicted speed-up over bf16: {found.speedup:.2f}, "
         f"at {tokens / found.fp8.seconds:,.0f} tokens a second\n"

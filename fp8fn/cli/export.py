@@ -1,13 +1,13 @@
 """`fp8fn export`: a run's newest checkpoint as a model folder."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from typer import Argument, Option
 
 from fp8fn import checkpoint
-from fp8fn.cli import UserError, as_user_error, runs
+from fp8fn.cli import UserError, as_user_error, resume, runs
 from fp8fn.cli.console import say
 
 
@@ -31,9 +31,11 @@ def export(
     if not runs.saved_steps(run_dir):
         raise UserError(f"{run_dir} holds no checkpoint. Give the --out folder of fp8fn train.")
     source = runs.read_model(run_dir)
-    loaded = runs.load_newest(
-        run_dir, lambda path: (path, checkpoint.load(path, source.weights, partial=True))
-    )
+
+    def load(path: Path) -> tuple[Path, Any]:
+        return path, checkpoint.load(path, resume.weights_like(source, path), partial=True)
+
+    loaded = runs.load_newest(run_dir, load)
     if loaded is None:
         raise UserError(f"no save has finished in {run_dir}.")
     path, weights = loaded

@@ -7,8 +7,12 @@ from typer import Option
 
 import fp8fn
 from fp8fn.cli import as_user_error
+from fp8fn.optim import _presets as presets
 
-RECIPES = ("tensorwise", "delayed", "rowwise", "rowwise_with_gw_hp", "blockwise", "mxfp8")
+RECIPES = (
+    *("tensorwise", "delayed", "rowwise", "rowwise_exact", "rowwise_with_gw_hp"),
+    *("blockwise", "blockwise_exact", "mxfp8"),
+)
 RECIPE_HELP = f"{', '.join(RECIPES)} or none."
 
 Data = Annotated[
@@ -16,6 +20,13 @@ Data = Annotated[
     Option(
         help='A text file, or JSON Lines with a "text" field.',
         show_default="the help texts that come with Python",
+    ),
+]
+Optimizer = Annotated[
+    presets.Name,
+    Option(
+        help="AdamW, compact AdamW with bf16 parameters in 5 bytes each, or Muon for the matrices "
+        "in the blocks and AdamW for the rest."
     ),
 ]
 Remat = Annotated[bool, Option("--remat", help="Recompute each block in backward.")]

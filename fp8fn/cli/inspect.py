@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import math
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,7 +19,7 @@ from fp8fn.cli.batches import IGNORED, Batch, Batches
 from fp8fn.cli.console import say
 from fp8fn.cli.flags import count
 from fp8fn.cli.job import Options
-from fp8fn.cli.step import autocast
+from fp8fn.cli.step import autocast, for_compute
 
 _EARLIER_BATCHES = 4  # that fill a delayed recipe's state; an empty one could never clip
 _DEFAULTS = {name: getattr(Options, name) for name in ("recipe", "batch_size", "seq_len", "seed")}
@@ -73,7 +74,11 @@ def inspect(
     say(f"Model: {source}")
     if saved and saved.checksum != batches.checksum:
         say("This is not the text that the run trained on. To see that, give its --data.")
-    with as_user_error(f"cannot inspect {source.name}: ", (ValueError, RuntimeError)):
+    with (
+        as_user_error(f"cannot inspect {source.name}: ", (ValueError, RuntimeError)),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "report: .* on a tie")  # the table says so too
         report, states = _measure(source, saved, batches, own, compare, device)
     say(report.table(worst=worst))
     try:
@@ -94,7 +99,7 @@ def _measure(
     """The report, and if a delayed state had to be filled, the state after each earlier batch."""
     model = fp8fn.transform(source.module, recipe, skip=source.head, training=False)
     params, buffers = (saved.params, saved.buffers) if saved else source.init(batches.seed)
-    params = {name: param.to(device) for name, param in params.items()}
+    params = for_compute({name: param.to(device) for name, param in params.items()})
     model.buffers.update(buffers)
 
     def loss(state: Any, batch: Batch) -> Tensor:

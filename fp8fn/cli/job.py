@@ -18,6 +18,7 @@ class Options:
     model: Annotated[str | None, flags.model_option()] = None
     data: flags.Data = None
     recipe: Annotated[str, Option(help=flags.RECIPE_HELP)] = "rowwise"
+    optimizer: flags.Optimizer = "adamw"
     steps: Annotated[int, count("Optimizer steps.")] = 150
     batch_size: Annotated[int, count("Sequences in a step, over all ranks.")] = 8
     seq_len: Annotated[int, count("Tokens in each sequence.")] = 128

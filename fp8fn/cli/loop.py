@@ -15,12 +15,14 @@ from fp8fn.cli.console import console, say
 from fp8fn.cli.job import Job
 from fp8fn.cli.step import Training, TrainStep
 from fp8fn.cli.stopping import Stop
+from fp8fn.optim import Optimizer
 from fp8fn.parallel import Parallelized
 
 
 def train(
     job: Job,
     model: Parallelized,
+    optimizer: Optimizer,
     step: TrainStep,
     now: Training,
     done: int,
@@ -36,7 +38,7 @@ def train(
     def save(now: Training, number: int) -> None:
         if log is not None:
             os.fsync(log.fileno())  # the metrics must be as durable as the checkpoint
-        resume.save(folder, job, model, now, number)
+        resume.save(folder, job, model, optimizer, now, number)
         if log is not None and options.keep:
             runs.prune(folder, number, options.keep)
 

@@ -1,6 +1,7 @@
 """The language model to train, on the meta device: a new small one, or one from Hugging Face."""
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,8 @@ import transformers
 from torch import Tensor, nn
 
 from fp8fn import checkpoint, parallel
+from fp8fn._model.dither import dithered
+from fp8fn._model.linear import linear_weights
 from fp8fn.cli import UserError
 from fp8fn.cli.batches import Batches
 from fp8fn.cli.documents import builtin_documents, read_documents
@@ -64,17 +67,29 @@ class LanguageModel:
             return self.tokenizer.decode(tokens)
         return bytes(tokens).decode(errors="replace")  # the tokenizer gives up on one bad byte
 
-    def init(self, seed: int, specs: Any = None, mesh: Any = None) -> tuple[Tensors, Tensors]:
+    def init(
+        self,
+        seed: int,
+        specs: Any = None,
+        mesh: Any = None,
+        *,
+        dtype: torch.dtype = torch.float32,
+        dither: bool = False,
+    ) -> tuple[Tensors, Tensors]:
         """The initial parameters, on a mesh this rank's shards of them, and the buffers."""
         if not self.is_pretrained:
-            return checkpoint.from_seed(self.module, seed, specs, mesh)
+            params, buffers = checkpoint.from_seed(self.module, seed, specs, mesh)
+            return {name: param.to(dtype) for name, param in params.items()}, buffers
+        module = copy.deepcopy(self.module)
+        for param in module.parameters():  # buffers stay as they are
+            param.data = param.data.to(dtype)
         with _loading(self.name):
             folder = self.name
             if not Path(folder).is_dir():
                 wanted = ["model*.safetensors", "model.safetensors.index.json"]
                 folder = huggingface_hub.snapshot_download(self.name, allow_patterns=wanted)
             with contextlib.suppress(FileNotFoundError, NotImplementedError):
-                return checkpoint.from_pretrained(self.module, folder, specs, mesh)
+                return checkpoint.from_pretrained(module, folder, specs, mesh, dither=dither)
             # The files are in a layout that only transformers can read, and it reads them whole.
             full, loading = transformers.AutoModelForCausalLM.from_pretrained(
                 self.name,
@@ -87,7 +102,9 @@ class LanguageModel:
             raise UserError(
                 f"{self.name} lacks {len(missing)} of its weights, such as {missing[0]}."
             )
-        params = {name: param.detach() for name, param in full.named_parameters()}
+        params = {name: param.detach().to(dtype) for name, param in full.named_parameters()}
+        for name in linear_weights(full) if dither else ():
+            params[name].copy_(dithered(name, params[name]))
         shards = params if mesh is None else parallel.shard(params, specs, mesh)
         return shards, dict(full.named_buffers())
 
@@ -102,11 +119,10 @@ class LanguageModel:
         stored = self.module.state_dict()
         return {name: buffer for name, buffer in buffers.items() if name in stored}
 
-    @property
-    def weights(self) -> dict[str, Any]:
-        """The parameters and the buffers that a checkpoint holds, without values."""
-        buffers = self.persistent(dict(self.module.named_buffers()))
-        return {"params": dict(self.module.named_parameters()), "buffers": buffers}
+    def weights(self, dtype: torch.dtype) -> dict[str, Any]:
+        """The parameters, in `dtype`, and the buffers that a checkpoint holds, without values."""
+        params = {name: param.detach().to(dtype) for name, param in self.module.named_parameters()}
+        return {"params": params, "buffers": self.persistent(dict(self.module.named_buffers()))}
 
     @property
     def context(self) -> int | None:

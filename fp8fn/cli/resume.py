@@ -13,6 +13,7 @@ from fp8fn.cli import UserError, models, runs
 from fp8fn.cli.console import say
 from fp8fn.cli.job import Job
 from fp8fn.cli.step import Training
+from fp8fn.optim._presets import param_dtype
 from fp8fn.parallel import P, Parallelized
 
 # What may differ between two copies of one model's config.
@@ -22,9 +23,13 @@ _DATA_FLAGS = {"seed": "--seed", "batch_size": "--batch-size", "seq_len": "--seq
 _CHECKSUM = "the checksum of the tokens"
 
 
-def _specs(model: Parallelized, tree: dict[str, Any]) -> dict[str, Any]:
-    moments = {"step": P(), "mean": model.specs, "square": model.specs}
-    return dict.fromkeys(tree, P()) | {"params": model.specs, "opt_state": moments}
+def _specs(model: Parallelized, optimizer: optim.Optimizer, tree: dict[str, Any]) -> dict[str, Any]:
+    sharded = {"params": model.specs, "opt_state": optimizer.specs(model.specs)}
+    return dict.fromkeys(tree, P()) | sharded
+
+
+def _optimizer_of(metadata: dict[str, Any]) -> str:
+    return metadata.get("optimizer", "adamw")  # the first release had no other
 
 
 def _data_settings(job: Job) -> dict[str, int]:
@@ -32,12 +37,20 @@ def _data_settings(job: Job) -> dict[str, int]:
     return settings | {_CHECKSUM: job.batches.checksum}
 
 
-def save(folder: Path, job: Job, model: Parallelized, now: Training, step: int) -> None:
+def save(
+    folder: Path,
+    job: Job,
+    model: Parallelized,
+    optimizer: optim.Optimizer,
+    now: Training,
+    step: int,
+) -> None:
     """Every rank writes its shards."""
     tree = now._asdict() | {"buffers": job.source.persistent(model.buffers)}
     path, recipe, lr = runs.checkpoint_path(folder, step), job.options.recipe, job.options.rate
     metadata = {"step": step, "recipe": recipe, "lr": lr, "data": _data_settings(job)}
-    checkpoint.save(path, tree, _specs(model, tree), model.mesh, metadata=metadata)
+    metadata["optimizer"] = job.options.optimizer
+    checkpoint.save(path, tree, _specs(model, optimizer, tree), model.mesh, metadata=metadata)
     say(f"Saved {path}")
 
 
@@ -48,14 +61,18 @@ def restore(
 
     def load(path: Path) -> tuple[Training, int]:
         metadata = _read_metadata(path)
-        _check_same_run(folder, job, metadata["data"])
-        params, fresh = model.init()[0], model.init_state(device=model.mesh.device_type)
+        _check_same_run(folder, job, metadata)
+        dtype, fresh = (
+            param_dtype(job.options.optimizer),
+            model.init_state(device=model.mesh.device_type),
+        )
+        params = {name: param.to(dtype) for name, param in model.init()[0].items()}
         stored = job.source.persistent(model.buffers)
         buffers = {name: torch.empty_like(x, device="meta") for name, x in stored.items()}
         like = {"params": params, "opt_state": optimizer.init(params), "buffers": buffers}
         same_recipe = fp8fn.Recipe.named(metadata["recipe"]) == model.recipe
         like |= {"state": fresh} if same_recipe else {}
-        tree = checkpoint.load(path, like, _specs(model, like), model.mesh, partial=True)
+        tree = checkpoint.load(path, like, _specs(model, optimizer, like), model.mesh, partial=True)
         model.buffers.update(checkpoint.rebuild_buffers(job.source.module, tree["buffers"]))
         say(f"Resuming after step {metadata['step']}, from {path}.")
         if metadata["lr"] != job.options.rate:
@@ -81,19 +98,25 @@ def _read_metadata(path: Path) -> dict[str, Any]:
     return metadata
 
 
-def _check_same_run(folder: Path, job: Job, data_settings: dict[str, int]) -> None:
+def _check_same_run(folder: Path, job: Job, metadata: dict[str, Any]) -> None:
     def settings(config: Any) -> dict[str, Any]:
         values = json.loads(json.dumps(config.to_dict()))
         return {f"the model's {key}": x for key, x in values.items() if key not in _INCIDENTAL}
 
-    before = settings(models.read_config(str(folder / runs.MODEL))) | data_settings
+    before = settings(models.read_config(str(folder / runs.MODEL))) | metadata["data"]
     now = settings(job.source.module.config) | _data_settings(job)
+    before["--optimizer"], now["--optimizer"] = _optimizer_of(metadata), job.options.optimizer
     for name, value in before.items():
         if now.get(name, value) != value:
             raise UserError(
                 f"cannot resume {folder}: {name} was {value} and is now {now[name]}. Repeat the "
                 "run's own model, data and flags."
             )
+
+
+def weights_like(source: models.LanguageModel, path: Path) -> dict[str, Any]:
+    """The parameters and buffers of a checkpoint, without values."""
+    return source.weights(param_dtype(_optimizer_of(checkpoint.read_metadata(path))))
 
 
 class SavedRun:
@@ -105,7 +128,7 @@ class SavedRun:
         self.settings = {"recipe": recipe} | {name: data[f] for name, f in _DATA_FLAGS.items()}
         self.checksum = data[_CHECKSUM]
         self.source = dataclasses.replace(source, name=f"{folder} after step {self.step}")
-        like = source.weights
+        like = weights_like(source, path)
         if fp8fn.Recipe.named(recipe).delayed:
             model = fp8fn.transform(source.module, recipe, skip=source.head)
             like["state"] = model.init_state(device=device)

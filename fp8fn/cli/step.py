@@ -9,6 +9,7 @@ from torch import Tensor
 import fp8fn
 from fp8fn import optim, parallel
 from fp8fn.cli.batches import Batch
+from fp8fn.optim._presets import preset
 from fp8fn.parallel import P, Parallelized
 
 WARMUP_STEPS = 10
@@ -26,13 +27,18 @@ class Training(NamedTuple):
 TrainStep = Callable[[Training, Batch], tuple[Training, Tensor, Tensor]]
 
 
-def make_optimizer(lr: float) -> optim.Optimizer:
-    """AdamW at a constant rate after a linear warm-up. Norms and biases are not decayed."""
-    return optim.adamw(
-        lambda step: lr * ((step + 1) / WARMUP_STEPS).clamp_max(1),
-        betas=(0.9, 0.95),
-        decay=lambda param: param.ndim > 1,
-    )
+def make_optimizer(name: str, lr: float, module: Any, model: Parallelized) -> optim.Optimizer:
+    """At a constant rate after a linear warm-up."""
+
+    def rate(step: Tensor) -> Tensor:
+        return lr * ((step + 1) / WARMUP_STEPS).clamp_max(1)
+
+    return preset(name, module, rate, model.specs, model.mesh)
+
+
+def for_compute(params: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A CPU computes in fp32, because a bf16 matmul is very slow on many."""
+    return {name: param.float() if param.is_cpu else param for name, param in params.items()}
 
 
 def my_share(model: Parallelized, batch: Batch) -> Batch:
@@ -74,10 +80,10 @@ def make_step(
     gradients = fp8fn.value_and_grad(make_loss(model, chunked=chunked), argnums=(0, 1))
 
     def step(old: Training, batch: Batch) -> tuple[Training, Tensor, Tensor]:
-        parts = batch.split(accumulate)
-        casts = model.cast_weights(old.params, old.state) if accumulate > 1 else ()
+        parts, weights = batch.split(accumulate), for_compute(old.params)
+        casts = model.cast_weights(weights, old.state) if accumulate > 1 else ()
         loss, (grads, observed) = optim.accumulate(
-            lambda part: gradients(old.params, old.state, my_share(model, part), casts),
+            lambda part: gradients(weights, old.state, my_share(model, part), casts),
             parts,
             weights=[part.counted for part in parts],
         )

@@ -16,8 +16,9 @@ from fp8fn import optim, parallel
 from fp8fn.cli import UserError, as_user_error, evaluate, loop, metrics, resume, runs
 from fp8fn.cli.console import say
 from fp8fn.cli.job import Job, Options
-from fp8fn.cli.step import Training, make_optimizer, make_step
+from fp8fn.cli.step import Training, for_compute, make_optimizer, make_step
 from fp8fn.cli.stopping import Stop
+from fp8fn.optim._presets import param_dtype
 from fp8fn.parallel import Parallelized
 
 _PROMPT_TOKENS = 16
@@ -58,7 +59,7 @@ def _run_rank(job: Job, stop: Stop) -> int:
             compile=source.blocks if options.compile else (),
             training=True,
         )
-    optimizer = make_optimizer(options.rate)
+    optimizer = make_optimizer(options.optimizer, options.rate, source.module, model)
     _introduce(job, model)
     # A fresh run touches no folder until its model has loaded.
     fresh = None if options.resume else _start(job, model, optimizer)
@@ -71,13 +72,16 @@ def _run_rank(job: Job, stop: Stop) -> int:
             runs.set_aside(folder, done)
             if not done:
                 runs.write_model(folder, source)
-        chunked = evaluate.can_chunk_loss(_for_evaluation(job, model, "none"), now.params)
+        chunked = evaluate.can_chunk_loss(
+            _for_evaluation(job, model, "none"), for_compute(now.params)
+        )
         step = make_step(model, optimizer, accumulate=options.accumulate, chunked=chunked)
         with stop.catching():
-            now, signal = loop.train(job, model, step, now, done, folder, log, stop)
+            now, signal = loop.train(job, model, optimizer, step, now, done, folder, log, stop)
     if signal:
         say(f"Stopped. To go on, repeat the command with --out {folder} --resume")
     else:
+        now = now._replace(params=for_compute(now.params))
         _report(job, _for_evaluation(job, model, options.recipe), now, chunked=chunked)
     return signal
 
@@ -101,10 +105,12 @@ def _introduce(job: Job, model: Parallelized) -> None:
 
 def _start(job: Job, model: Parallelized, optimizer: optim.Optimizer) -> Training:
     """The state before the first step. It sets the model's buffers."""
-    source = job.source
-    params, buffers = source.init(job.options.seed, model.specs, model.mesh)
+    options, source, dtype = job.options, job.source, param_dtype(job.options.optimizer)
+    dither = options.recipe != "none" and dtype == torch.float32  # compact AdamW has its own
+    params, buffers = source.init(options.seed, model.specs, model.mesh, dtype=dtype, dither=dither)
     model.buffers.update(buffers)
-    depends_on = functools.partial(evaluate.depends_on, _for_evaluation(job, model, "none"), params)
+    exact = _for_evaluation(job, model, "none")
+    depends_on = functools.partial(evaluate.depends_on, exact, for_compute(params))
     # Not every model's code works under torch.func.
     with as_user_error(f"cannot train {source.name}: ", (ValueError, RuntimeError)):
         if depends_on(position=0, token=1, packed=False):

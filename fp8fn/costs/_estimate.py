@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -31,9 +32,11 @@ from fp8fn.costs._gpus import GPU, resolve_gpu, target_for
 from fp8fn.costs._layers import check_counts, too_small
 from fp8fn.costs._trace import Cost, Trace, record
 from fp8fn.kernels import targets
+from fp8fn.optim._presets import preset
 from fp8fn.parallel import P, Parallelized
 
 _ATTENTION = "fp8fn_traced"
+_LR = 1e-3  # any rate costs the same
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,12 +79,14 @@ def estimate(
     tp: int = 1,
     skip: Globs = (),
     remat: Globs = (),
+    optimizer: str = "adamw",
 ) -> Estimate:
     """Predict a compiled training step of a transformers causal language model. It needs no GPU.
 
-    The step is forward, loss, backward, clipping and AdamW, on `batch_size` sequences over all
+    The step is forward, loss, backward, clipping and the update, on `batch_size` sequences over all
     ranks. Activations are bf16. Parameters have the module's dtype, and need no values. `skip` and
-    `remat` are those of `transform`. For any other step, there is `trace`.
+    `remat` are those of `transform`. `optimizer` is "adamw", "compact" or "muon", as in the
+    command. For any other step, there is `trace`.
 
     A mesh is traced in a fake process group, so this process must not be in a real one.
     """
@@ -98,6 +103,8 @@ def estimate(
     parallel.check_mesh(module, plan=None, **sizes)
     chosen = select(module, recipe, skip, remat)
     blocks = _depth.like_blocks(module, set(chosen.left_out), set(chosen.recomputed))
+    if optimizer == "muon" and dp * cp * tp > 1:
+        blocks = None  # ranks share out the matrices of all blocks, so the cost is not linear
     copy = _traceable(module)
     tokens = torch.empty(-(-batch_size // dp), seq_len, dtype=torch.long, device="meta")
 
@@ -114,8 +121,8 @@ def estimate(
                 model = parallel.parallelize(copy, mesh, recipe, training=True, **options)
             if chunked:
                 with contextlib.suppress(NotImplementedError):  # its logits are not its head's
-                    return _record_step(model, tokens, gpu, chunked=True)
-            return _record_step(model, tokens, gpu, chunked=False)
+                    return _record_step(model, copy, optimizer, tokens, gpu, chunked=True)
+            return _record_step(model, copy, optimizer, tokens, gpu, chunked=False)
 
         found = _depth.cost_of_step(step, copy, blocks, gpu)
         # Launches run ahead of the GPU, so the host costs only what it takes beyond the GPU's time.
@@ -188,8 +195,23 @@ def _fake_mesh(sizes: dict[str, int]) -> Iterator[Any]:
         sys.excepthook = hook
 
 
-def _record_step(model: Transformed, tokens: Tensor, gpu: GPU, *, chunked: bool) -> Trace:
-    (params, state), optimizer = model.init(), optim.adamw()
+def _optimizer(name: str, module: nn.Module, model: Transformed) -> tuple[optim.Optimizer, Any]:
+    """With its first state. That is made whole and then sharded: fake ranks tell no shapes."""
+    whole = {key: param.detach() for key, param in module.named_parameters() if param.requires_grad}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* parameters lose every update")
+        opt_state = (optimizer := preset(name, module, _LR)).init(whole)
+    if not isinstance(model, Parallelized):
+        return optimizer, opt_state
+    specs = {key: model.specs[key] for key in whole}
+    opt_state = parallel.shard(opt_state, optimizer.specs(specs), model.mesh)
+    return preset(name, module, _LR, specs, model.mesh), opt_state
+
+
+def _record_step(
+    model: Transformed, module: nn.Module, name: str, tokens: Tensor, gpu: GPU, *, chunked: bool
+) -> Trace:
+    (params, state), (optimizer, opt_state) = model.init(), _optimizer(name, module, model)
     frozen = {name: params.pop(name) for name in model.frozen}
     # Meta tensors have no autocast. An FP8 layer casts from its master weight. All else is bf16.
     masters = {join_name(name, "weight") for name in model.layers if quantizes(model.recipe)}
@@ -213,4 +235,4 @@ def _record_step(model: Transformed, tokens: Tensor, gpu: GPU, *, chunked: bool)
         updated = optimizer.update(params, grads, opt_state, grad_factor=factor, donate=True)
         return value, updated, update_state(state, observed)
 
-    return record(step, (params, state, optimizer.init(params), tokens), gpu)
+    return record(step, (params, state, opt_state, tokens), gpu)

@@ -1,5 +1,7 @@
 """One step of AdamW, with its clipping and skipping, in one pass over each parameter."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -7,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fp8fn._internals import fused_adamw_
-from fp8fn.kernels import eager
+from fp8fn.kernels import compact, eager, noise
 from fp8fn.kernels.eager import Pass, Scalar
 
 
@@ -32,6 +34,10 @@ class Leaf(NamedTuple):
     mean: Tensor
     square: Tensor
     decays: bool
+
+    @property
+    def is_compact(self) -> bool:
+        return self.mean.dtype == compact.MEAN_DTYPE
 
 
 Updated = tuple[Tensor, Tensor, Tensor]  # the parameter, the mean and the square
@@ -69,34 +75,53 @@ def update(leaves: Sequence[Leaf], settings: Settings) -> tuple[list[Updated], T
 def reference(leaves: Sequence[Leaf], settings: Settings) -> tuple[list[Updated], Tensor]:
     """`update` in plain torch, which a compiler fuses."""
     one = _reference_for(settings)
-    return [one(leaf) for leaf in leaves], _replace(settings.step, settings.step + 1, settings)
+    return [one(leaf) for leaf in leaves], _next_step(settings)
 
 
 def _reference_for(settings: Settings) -> Callable[[Leaf], Updated]:
-    (beta1, beta2), step = settings.betas, (settings.step + 1).double()
-    step_size = settings.lr / (1 - beta1**step)
-    correction = (1 - beta2**step).sqrt()
+    (beta1, beta2), count = settings.betas, settings.step + 1
+    bias1, bias2 = 1 - beta1 ** count.double(), 1 - beta2 ** count.double()
+    step_size, correction = settings.lr / bias1, bias2.sqrt()
     shrink = 1 - settings.lr * settings.weight_decay
 
+    def plain(param: Tensor, grad: Tensor, mean: Tensor, square: Tensor) -> Updated:
+        mean = mean.lerp(grad.to(param.dtype), 1 - beta1)
+        square = (square * beta2).addcmul(grad, grad, value=1 - beta2)
+        return param - step_size * mean / (square.sqrt() / correction + settings.eps), mean, square
+
+    def debiased(param: Tensor, grad: Tensor, mean: Tensor, square: Tensor) -> Updated:
+        """The same, on moments that are held after their bias correction."""
+        mean = mean + (grad - mean) * ((1 - beta1) / bias1)
+        square = square + (grad * grad - square) * ((1 - beta2) / bias2)
+        return param - settings.lr * mean / (square.sqrt() + settings.eps), mean, square
+
     def one(leaf: Leaf) -> Updated:
-        param, grad = (x.detach().to(leaf.mean.dtype) for x in (leaf.param, leaf.grad))
+        old = leaf.param.detach(), leaf.mean, leaf.square
+        param, mean, square = compact.decode(*old) if leaf.is_compact else old
+        param, grad = param.to(mean.dtype), leaf.grad.detach().to(mean.dtype)
         grad = grad if settings.grad_factor is None else grad * settings.grad_factor
-        mean = leaf.mean.lerp(grad.to(param.dtype), 1 - beta1)
-        square = (leaf.square * beta2).addcmul(grad, grad, value=1 - beta2)
         param = param * shrink if leaf.decays else param
-        param = param - step_size * mean / (square.sqrt() / correction + settings.eps)
-        return (
-            _replace(leaf.param, param.to(leaf.param.dtype), settings),
-            _replace(leaf.mean, mean, settings),
-            _replace(leaf.square, square.to(mean.dtype), settings),
+        new = (debiased if leaf.is_compact else plain)(param, grad, mean, square)
+        if leaf.is_compact:
+            places = noise.ramp(param.numel(), noise.ELEMENTS, param.device).view(param.shape)
+            new = compact.encode(new, leaf.param.dtype, places, count)
+        param, mean, square = (
+            settle(a, b.to(a.dtype), settings.skip, settings.donate)
+            for a, b in zip(old, new, strict=True)
         )
+        return param, mean, square
 
     return one
 
 
-def _replace(old: Tensor, new: Tensor, settings: Settings) -> Tensor:
-    new = new if settings.skip is None else torch.where(settings.skip, old.detach(), new)
-    return old.detach().copy_(new) if settings.donate else new
+def settle(old: Tensor, new: Tensor, skip: Tensor | None, donate: bool) -> Tensor:
+    """`new` unless the step is skipped, and with `donate` in the memory of `old`."""
+    new = new if skip is None else torch.where(skip, old.detach(), new)
+    return old.detach().copy_(new) if donate else new
+
+
+def _next_step(settings: Settings) -> Tensor:
+    return settle(settings.step, settings.step + 1, settings.skip, settings.donate)
 
 
 def _fits(how: Pass, leaf: Leaf, settings: Settings) -> bool:
@@ -105,8 +130,7 @@ def _fits(how: Pass, leaf: Leaf, settings: Settings) -> bool:
     if not (
         eager.takes(how, device, (param, grad), detached=True)
         and eager.takes(how, device, (mean, square), detached=False)
-        and mean.dtype == square.dtype
-        and mean.itemsize >= 4
+        and (leaf.is_compact or (mean.dtype == square.dtype and mean.itemsize >= 4))
     ):
         return False
     # An expanded tensor cannot be donated, and the reference says so.
@@ -121,27 +145,52 @@ def _begin_on_cpu(settings: Settings) -> tuple[Callable[[Leaf, Updated], None], 
     """
     skip = settings.skip is not None and bool(settings.skip)
     factor = 1.0 if settings.grad_factor is None else float(settings.grad_factor)
-    lr, (beta1, beta2), steps = float(settings.lr), settings.betas, [(settings.step + 1).float()]
+    lr, count = float(settings.lr), settings.step + 1
+    plain = *settings.betas, count.float()
+    # For moments that are held after their bias correction: other betas, and no correction.
+    betas = [1 - (1 - beta) / (1 - beta ** int(count)) for beta in settings.betas]
+    debiased = betas[0], betas[1], torch.full_like(plain[2], math.inf)
+
+    def update_(leaf: Leaf, param: Tensor, grad: Tensor, mean: Tensor, square: Tensor) -> None:
+        beta1, beta2, steps = debiased if leaf.is_compact else plain
+        grad = grad.to(mean.dtype).contiguous()
+        fused_adamw_(
+            *([param], [grad if factor == 1 else grad * factor], [mean], [square], [], [steps]),
+            lr=lr,
+            beta1=beta1,
+            beta2=beta2,
+            weight_decay=settings.weight_decay if leaf.decays else 0.0,
+            eps=settings.eps,
+            amsgrad=False,
+            maximize=False,
+        )
 
     def write(leaf: Leaf, out: Updated) -> None:
         old = () if settings.donate else (leaf.param.detach(), leaf.mean, leaf.square)
+        start = 0
         for grad, param, mean, square, *sources in eager.tiles(leaf.grad.detach(), *out, *old):
             for tile, source in zip((param, mean, square), sources, strict=False):
                 tile.copy_(source)
             if skip:
                 continue
-            wide, grad = param.to(mean.dtype), grad.to(mean.dtype).contiguous()
-            fused_adamw_(
-                *([wide], [grad if factor == 1 else grad * factor], [mean], [square], [], steps),
-                lr=lr,
-                beta1=beta1,
-                beta2=beta2,
-                weight_decay=settings.weight_decay if leaf.decays else 0.0,
-                eps=settings.eps,
-                amsgrad=False,
-                maximize=False,
-            )
-            if wide is not param:
-                param.copy_(wide)
+            if leaf.is_compact:
+                values = compact.decode(param, mean, square)
+                update_(leaf, values[0], grad, *values[1:])
+                places = _places(eager.tile_size())[: len(grad)] + (
+                    start * noise.ELEMENTS & noise.MASK
+                )
+                new = compact.encode(values, param.dtype, places, int(count))
+                for tile, result in zip((param, mean, square), new, strict=True):
+                    tile.copy_(result)
+                start += len(grad)
+            else:
+                update_(leaf, wide := param.to(mean.dtype), grad, mean, square)
+                if wide is not param:
+                    param.copy_(wide)
 
-    return write, _replace(settings.step, settings.step + 1, settings)
+    return write, _next_step(settings)
+
+
+@functools.lru_cache(maxsize=1)
+def _places(count: int) -> Tensor:
+    return noise.ramp(count, noise.ELEMENTS, torch.device("cpu"))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fp8fn.kernels import adamw, sums
+from fp8fn.kernels import adamw, compact, noise, sums
 from fp8fn.kernels import softmax_gradient as softmax
 from fp8fn.kernels.attention.whole import attend_whole, attend_whole_backward
 from fp8fn.kernels.targets import target_of
@@ -32,6 +32,7 @@ def check_step_kernels(device: torch.device) -> list[tuple[str, str, float, bool
         "attention over documents": _attention,
         "softmax gradient": _softmax,
         "AdamW": _adamw,
+        "compact AdamW": _compact_adamw,
         "sums of gradients": _sums,
     }
     for name, pairs in kernels.items():
@@ -95,6 +96,21 @@ def _adamw(draw: Draw, device: torch.device) -> _Pairs:
             copies = [_copies(leaf, where) for leaf in leaves]
             updated, step = f([adamw.Leaf(p, g, m, s, True) for p, g, m, s in copies], settings)
             results.append([step.float(), *(x for three in updated for x in three)])
+        yield from zip(*results, strict=True)
+
+
+def _compact_adamw(draw: Draw, device: torch.device) -> _Pairs:
+    """Decoded. Both round with the same numbers, so only a few codes may differ, by one."""
+    for dtype in compact.PARAM_DTYPES:
+        values = draw(37, 391), draw(37, 391), draw(37, 391).square() + 1
+        places = noise.ramp(37 * 391, noise.DITHER, torch.device("cpu")).view(37, 391)
+        (param, mean, square), results = compact.encode(values, dtype, places, 0), []
+        tensors = param, draw(391, 37, dtype=dtype).mT, mean, square
+        for f, where in ((adamw.update, device), (adamw.reference, torch.device("cpu"))):
+            settings = adamw.Settings(torch.tensor(2, device=where), 0.1, (0.9, 0.99), 1e-8, 0.1)
+            p, g, m, s = _copies(tensors, where)
+            (updated,), _ = f([adamw.Leaf(p, g, m, s, True)], settings)
+            results.append([x.bfloat16() for x in compact.decode(*updated)])
         yield from zip(*results, strict=True)
 
 

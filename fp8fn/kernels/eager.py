@@ -14,6 +14,7 @@ from fp8fn.kernels.targets import target_of
 Scalar = Tensor | float
 
 _TILE = 2**17  # elements for each thread: a few such tiles of fp32 stay in a core's cache
+_TRITON_DTYPES = (*SOURCE_DTYPES, torch.int8, torch.int16)  # the integers are compact AdamW's
 
 
 class Pass(enum.Enum):
@@ -44,15 +45,19 @@ def takes(how: Pass, device: torch.device, tensors: Sequence[Tensor], *, detache
     return how is not Pass.REFERENCE and all(
         _is_ordinary(x)
         and x.device == device
-        and (how is Pass.TILES or x.dtype in SOURCE_DTYPES)
+        and (how is Pass.TILES or x.dtype in _TRITON_DTYPES)
         and (detached or _is_constant(x))
         for x in tensors
     )
 
 
+def tile_size() -> int:
+    return _TILE * torch.get_num_threads()
+
+
 def tiles(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
     """The same run of elements from each tensor, run by run. They are views of contiguous ones."""
-    size, flat = _TILE * torch.get_num_threads(), [x.reshape(-1) for x in tensors]
+    size, flat = tile_size(), [x.reshape(-1) for x in tensors]
     if len(flat[0]) <= size:
         return iter([flat])
     return zip(*(x.split(size) for x in flat), strict=True)

@@ -28,6 +28,10 @@ def sum_of_squares(tensors: Sequence[Tensor]) -> Tensor:
     return sums[0] if len(sums) == 1 else torch.stack(sums).sum()
 
 
+def euclidean_norm(tensors: Sequence[Tensor]) -> Tensor:
+    return sum_of_squares(tensors).sqrt()
+
+
 def _squares(x: Tensor) -> Tensor:
     return x.to(wide(x.dtype)).square().sum()
 

@@ -12,7 +12,7 @@ from fp8fn._layers.plan import make_plan
 from fp8fn._recipe import Recipe
 from fp8fn.kernels import blocks
 from fp8fn.kernels.cast import emulation
-from fp8fn.kernels.formats import FORMATS, Cast
+from fp8fn.kernels.formats import FORMATS, Cast, Format
 from fp8fn.kernels.scales import BINS, MIN_SCALE
 from fp8fn.kernels.targets import CPU
 
@@ -59,6 +59,13 @@ def _energy(x: Tensor, size: float) -> float:
     return float(squared.sum()) * factor
 
 
+def _ties(scaled: Tensor, form: Format) -> int:
+    """How many magnitudes lie exactly between two normal values of the format."""
+    half = 2 ** (22 - form.mantissa_bits)
+    halfway = scaled.view(torch.int32) & (2 * half - 1) == half
+    return int((halfway & (scaled >= form.min_normal) & (scaled < form.max)).count_nonzero())
+
+
 @dataclass(eq=False)
 class CastStats:
     """What one cast has lost, over all calls of a layer. Without a cast, nothing is lost.
@@ -72,6 +79,7 @@ class CastStats:
     nonzero: int = 0
     flushed: int = 0
     clipped: int = 0
+    ties: int = 0
     signal: float = 0.0
     noise: float = 0.0
     histogram: Any = field(default_factory=lambda: np.zeros(BINS, dtype=np.int64))
@@ -90,6 +98,7 @@ class CastStats:
         top = FORMATS[cast.dtype].max
         if bins is not None and float(amax) > top * float(scale):  # only a state's scale can clip
             self.clipped += int((scaled > top).sum())
+        self.ties += _ties(scaled, FORMATS[cast.dtype])
         exponents = scaled.view(torch.int32).bitwise_right_shift_(23).to(torch.uint8)
         counts = exponents.flatten().bincount(minlength=BINS).cpu().numpy()
         counts[0] -= scaled.numel() - matrix.nonzero
@@ -101,10 +110,11 @@ class CastStats:
         return error
 
     def figures(self) -> dict[str, Any]:
-        """The scale, the two shares and the signal-to-noise ratio in dB."""
+        """The scale, the three shares and the signal-to-noise ratio in dB."""
         return {
             "scale": self.scale if self.cast else None,
             "flushed": self.flushed / max(self.nonzero, 1),
             "clipped": self.clipped / max(self.nonzero, 1),
+            "ties": self.ties / max(self.nonzero, 1),
             "snr": 10 * math.log10(self.signal / self.noise) if self.noise else math.inf,
         }

@@ -44,11 +44,18 @@ class LayerStats:
     """A layer's three tensors under each of `recipes`, of which the first is the layer's own.
 
     `stored` is the cast that made a `Quantized` weight. A matmul that can read it casts no further.
+    A `narrow` weight has 16 bits, so most small updates leave it where it is.
     """
 
     def __init__(
-        self, recipes: Sequence[Recipe], *, frozen: bool = False, stored: Cast | None = None
+        self,
+        recipes: Sequence[Recipe],
+        *,
+        frozen: bool = False,
+        narrow: bool = False,
+        stored: Cast | None = None,
     ) -> None:
+        self.follows_updates = not frozen and not narrow
         self._stateless = () if stored is None else ("weight",)
         self.recipes = tuple(dict.fromkeys(recipes))
         self.calls = dict.fromkeys(LINEAR_TENSORS, 0)

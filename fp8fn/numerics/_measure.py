@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -44,6 +45,8 @@ def report(
     A layer that loses much changes the tensors of the others, and can hide their faults. With
     `isolate`, the pass itself is in high precision, so each layer is judged alone.
 
+    It warns if many weights lie on a tie between two FP8 values, as those of a bf16 checkpoint do.
+
     >>> import fp8fn
     >>> model = fp8fn.transform(torch.nn.Linear(4, 2), "tensorwise")
     >>> x = torch.tensor([[1e6, 1e6, 1e6, 1e6], [1.0, 1.0, 1.0, 1.0]])
@@ -71,7 +74,10 @@ def report(
         recorder.backward(value)
     skipped = list(model._selection.left_out)
     culprit = recorder.first_non_finite
-    return Report(float(value.detach()), layers, skipped, compared, recorder.tokens, culprit)
+    found = Report(float(value.detach()), layers, skipped, compared, recorder.tokens, culprit)
+    if warning := found._tie_warning():
+        warnings.warn(f"report: {warning}", stacklevel=2)
+    return found
 
 
 class _Recorder:
@@ -169,7 +175,8 @@ def _layer(
         stored = Cast(weight.data.dtype, extents(weight), weight.power_of_two)
         stored = stored.transposed if is_conv1d(model._skeleton.modules[name]) else stored
     frozen = key in model.frozen or stored is not None
-    return LayerStats([model.recipes[name], *compared], frozen=frozen, stored=stored)
+    narrow = isinstance(weight, Tensor) and weight.itemsize == 2
+    return LayerStats([model.recipes[name], *compared], frozen=frozen, narrow=narrow, stored=stored)
 
 
 def _loss(result: Any, loss: Callable[[Any], Tensor] | None) -> Tensor:

@@ -11,7 +11,8 @@ from fp8fn.numerics._advice import MAX_FLUSHED, MIN_SNR, Limits, Record
 from fp8fn.numerics._layer import LayerStats
 from fp8fn.numerics._table import Table, details, summary
 
-_FIGURES = ("scale", "flushed", "clipped", "snr")
+_FIGURES = ("scale", "flushed", "clipped", "ties", "snr")
+_MOST_TIES = 0.01  # weights from bf16 have 1/16, those from fp16 1/128, and trained ones none
 
 
 @dataclass(eq=False, repr=False)
@@ -37,6 +38,7 @@ class Report:
         - `amax`: the largest magnitude. If it is not finite, the other figures are NaN.
         - `scale`: the largest scale, or None in high precision.
         - `flushed`, `clipped`: the shares of its nonzero values that became zero, or saturated.
+        - `ties`: the share of them that lie exactly between two FP8 values.
         - `snr`: its squared norm over that of the rounding error, in dB; infinite if it is exact.
         - `loss_noise`: the estimated change of one token's loss from rounding it in forward, as a
           share of the loss. It is None for a gradient, and if the loss is 0. It is NaN if the loss
@@ -55,6 +57,7 @@ class Report:
         notes = [f"Loss: {self.loss:.5g}. Layers shown: {len(shown)} of {len(self._layers)}."]
         if self._first_non_finite:
             notes.append(f"The first tensor that is not finite is {self._culprit()}.")
+        notes += [warning] if (warning := self._tie_warning()) else []
         recipes = dict.fromkeys(r for layer in self._layers.values() for r in layer.recipes)
         custom = [recipe_label(recipe) for recipe in recipes if name_of(recipe) is None]
         short = {label: f"custom {number}" for number, label in enumerate(custom, 1)}
@@ -95,6 +98,22 @@ class Report:
 
     def _repr_html_(self) -> str:
         return self.table()._repr_html_()
+
+    def _tie_warning(self) -> str | None:
+        """Only for trained weights with finer values than bf16's, which every update moves."""
+        casts = [
+            layer.casts["weight", layer.recipes[0]]["forward"]
+            for layer in self._layers.values()
+            if layer.follows_updates
+        ]
+        share = sum(cast.ties for cast in casts) / max(sum(cast.nonzero for cast in casts), 1)
+        if share <= _MOST_TIES:
+            return None
+        return (
+            f"{share:.1%} of the trained weights lie on a tie between two FP8 values, so the "
+            "first updates will reach the matmuls many times too large. Start from "
+            "init(dither=True) or from_pretrained(..., dither=True), as fp8fn train does."
+        )
 
     def _records(self, name: str, per_matmul: bool = False) -> list[Record]:
         keys = self._layers[name].casts

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fp8fn._text import printable, tabulate
 from fp8fn.numerics._advice import Record, loss_noise
 
-_COLUMNS = ("amax", "scale", "flushed", "clipped", "SNR dB", "loss noise")
+_COLUMNS = ("amax", "scale", "flushed", "clipped", "ties", "SNR dB", "loss noise")
 _SUMMARY = ("median SNR", "lowest SNR", "most flushed", "most clipped", "loss noise")
 
 
@@ -49,6 +49,7 @@ def _rows(records: list[Record], labels: Mapping[str, str]) -> Iterator[list[str
                 _number(record["scale"], ".3g"),
                 _share(record["flushed"]),
                 _share(record["clipped"]),
+                _share(record["ties"] if record["tensor"] == "weight" else None),
                 _number(record["snr"], ".1f"),
                 _share(record["loss_noise"]),
             ]

@@ -5,9 +5,10 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from fp8fn._floats import floats
 from fp8fn.kernels.formats import wide
 from fp8fn.kernels.sums import weighted_sum
-from fp8fn.optim._trees import Tree, floats
+from fp8fn.optim._where import Tree
 
 Batch = TypeVar("Batch")
 

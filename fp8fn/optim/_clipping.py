@@ -5,16 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp8fn._floats import floats
 from fp8fn.kernels import eager
 from fp8fn.kernels.formats import wide
-from fp8fn.kernels.sums import sum_of_squares
-from fp8fn.optim._trees import Tree, floats
+from fp8fn.kernels.sums import euclidean_norm
+from fp8fn.optim._where import Tree
 
 
 def global_norm(grads: Any) -> Tensor:
     """The Euclidean norm of all the leaves together, in fp32 or wider."""
     leaves = [grad for (grad,) in floats("global_norm", {"grads": grads})[0]]
-    return sum_of_squares(leaves).sqrt() if leaves else torch.zeros(())
+    return euclidean_norm(leaves) if leaves else torch.zeros(())
 
 
 def clip_factor(norm: Tensor, max_norm: float) -> Tensor:

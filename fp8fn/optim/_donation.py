@@ -9,24 +9,29 @@ import torch
 from torch import Tensor
 
 from fp8fn._internals import in_graph, is_transformed, levels
-from fp8fn._tree import by_path
-
-Rows = Sequence[Sequence[Tensor]]  # the leaves of several trees, as `align` gives them
+from fp8fn._tree import by_path, partition
 
 
-def check_donation(where: str, trees: dict[str, Any], rows: Rows) -> None:
-    """No leaf may overlap another, unless both are in "grads", which is only read.
+def check_donation(where: str, params: Any, grads: Any, opt_state: Any) -> None:
+    """No tensor may overlap another, unless both are gradients, which are only read.
 
     Compiled code checks only when it is traced.
     """
-    names = list(trees)
+    trees = {"params": params, "opt_state": opt_state, "grads": grads}
+    groups = [partition(tree)[0] for tree in trees.values()]
+    tensors, written = [x for group in groups for x in group], len(groups[0]) + len(groups[1])
     if torch.compiler.is_compiling():
-        found = tuple(_overlap_as_shape(rows, names.index("grads")).shape[1:])
+        found = tuple(_overlap_as_shape(tensors, written).shape[1:])
     else:
-        found = _find_overlap(rows, names.index("grads"))
+        found = _find_overlap(tensors, written)
     if found:
-        paths = [path for path, x in by_path(trees[names[0]]).items() if x is not None]
-        a, b = (names[column] + paths[row] for row, column in (found[:2], found[2:]))
+        paths = [
+            name + path
+            for name, tree in trees.items()
+            for path, x in by_path(tree).items()
+            if isinstance(x, Tensor)
+        ]
+        a, b = paths[min(found)], paths[max(found)]
         raise ValueError(
             f"{where}: donate=True would write to memory that {a} shares with "
             f"{'itself' if a == b else b}. Keep a tied weight under one name, clone the tensor, or "
@@ -35,32 +40,31 @@ def check_donation(where: str, trees: dict[str, Any], rows: Rows) -> None:
 
 
 @in_graph
-def _overlap_as_shape(rows: Rows, read: int) -> Tensor:
+def _overlap_as_shape(tensors: Sequence[Tensor], written: int) -> Tensor:
     """Dynamo sees no storages, but it does see the shape of this unused, empty tensor."""
-    return torch.empty(0, *_find_overlap(rows, read))
+    return torch.empty(0, *_find_overlap(tensors, written))
 
 
 @torch.compiler.disable  # after a graph break Dynamo would trace it, and tell no storages apart
-def _find_overlap(rows: Rows, read: int) -> tuple[int, ...]:
-    """The row and column of one tensor and then of one that it overlaps, or nothing."""
+def _find_overlap(tensors: Sequence[Tensor], written: int) -> tuple[int, ...]:
+    """The indices of two tensors that overlap, one among the first `written`, or nothing."""
     if is_transformed():
-        rows = [[levels(x)[-1] for x in row] for row in rows]
-    by_storage: dict[torch.UntypedStorage, list[tuple[int, int]]] = {}
-    for i, row in enumerate(rows):
-        for j, x in enumerate(row):
-            by_storage.setdefault(x.untyped_storage(), []).append((i, j))
-            if j != read and not x.is_contiguous() and _is_expanded(x):
-                return i, j, i, j
+        tensors = [levels(x)[-1] for x in tensors]
+    by_storage: dict[torch.UntypedStorage, list[int]] = {}
+    for i, x in enumerate(tensors):
+        by_storage.setdefault(x.untyped_storage(), []).append(i)
+        if i < written and not x.is_contiguous() and _is_expanded(x):
+            return i, i
     for places in by_storage.values():
-        if len(places) == 1 or all(j == read for _, j in places):
+        if len(places) == 1 or places[0] >= written:
             continue
-        views = sorted((*_extent(rows[i][j]), i, j) for i, j in places)  # by their first bytes
-        for n, (_, end, i, j) in enumerate(views):
-            for start, _, k, m in views[n + 1 :]:
+        views = sorted((*_extent(tensors[i]), i) for i in places)  # by their first bytes
+        for n, (_, end, i) in enumerate(views):
+            for start, _, j in views[n + 1 :]:
                 if start >= end:
                     break
-                if not j == m == read and _overlap(rows[i][j], rows[k][m]):
-                    return i, j, k, m
+                if min(i, j) < written and _overlap(tensors[i], tensors[j]):
+                    return i, j
     return ()
 
 

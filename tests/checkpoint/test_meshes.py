@@ -101,7 +101,7 @@ def test_ranks_that_disagree_all_raise(mesh, tmp_path):
         ({"x": torch.ones(1 + rank)}, P("dp"), "torch.chunk"),
         ({"x": torch.ones(2) + rank}, None, r"copies of tree\['x'\], but the copies differ"),
         ({"x": torch.ones(2, device="meta" if rank else "cpu")}, None, "meta device"),
-        ({"x": uneven}, P("dp"), "cut through the blocks"),
+        ({"x": uneven}, P("dp"), "would split the blocks"),
     ):
         with pytest.raises(ValueError, match=message):
             save(tmp_path / "a", tree, specs, mesh)

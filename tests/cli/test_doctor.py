@@ -11,7 +11,7 @@ from fp8fn.cli.app import app
 from fp8fn.cli.flags import RECIPES
 from fp8fn.kernels import ops
 from fp8fn.kernels.cast import emulation, fused
-from tests.support import FP8_RECIPES
+from tests.support import EXACT_RECIPES, FP8_RECIPES
 
 
 def run(*args):
@@ -28,7 +28,7 @@ def test_sound_machine_shows_every_recipe_and_passes():
     result = run()
     assert result.exit_code == 0, result.output
     assert f"torch {torch.__version__}" in result.output
-    assert list(RECIPES) == FP8_RECIPES
+    assert sorted(RECIPES) == sorted(FP8_RECIPES + EXACT_RECIPES)
     for recipe in RECIPES:
         assert f"{recipe}\n  {fp8fn.describe_kernels(recipe, 'cpu')}\n" in result.output
     assert result.output.count("kernels match their references") == len(RECIPES)

@@ -24,7 +24,7 @@ def test_a_tiny_model_has_the_losses_of_the_cpu_route(recipe, monkeypatch):
 
     def losses():
         model = parallel.parallelize(module, parallel.make_mesh(dp=1), recipe, skip="lm_head")
-        optimizer, (params, state) = step.make_optimizer(0.05), model.init()
+        optimizer, (params, state) = step.make_optimizer("adamw", 0.05, module, model), model.init()
         now = step.Training(params, state, optimizer.init(params))
         run, found = step.make_step(model, optimizer, accumulate=1), []
         for positions in (None, packed, None):

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from fp8fn import parallel
+from fp8fn import optim, parallel
 from fp8fn.cli import models, step
 from fp8fn.cli.batches import Batch, Batches
 from tests.cli.commands import (
@@ -122,7 +122,7 @@ def test_weights_that_only_transformers_can_read_still_load(tmp_path):
 
 
 def test_non_finite_step_harms_neither_parameters_nor_state():
-    module, optimizer = tiny_llama(), step.make_optimizer(0.1)
+    module, optimizer = tiny_llama(), optim.adamw(0.01)
     module.model.embed_tokens.weight.data[7] = math.inf
     model = parallel.parallelize(module, parallel.make_mesh(dp=1), "delayed")
     run, (params, state) = (

@@ -38,14 +38,36 @@ def test_flops_of_a_step_have_their_closed_form():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("dtype", "each"), [(torch.bfloat16, 12), (torch.float32, 16)])
-def test_peak_on_few_tokens_is_parameters_gradients_and_moments(dtype, each):
-    module = llama(60, dtype)
-    found = costs.estimate(module, "tensorwise", batch_size=1, seq_len=16, skip="lm_head")
+@pytest.mark.parametrize(
+    ("dtype", "optimizer", "each"),
+    [
+        (torch.bfloat16, "adamw", 12),
+        (torch.float32, "adamw", 16),
+        (torch.bfloat16, "compact", 7),
+        (torch.float32, "muon", 12.06),
+    ],  # the embedding and the head have two moments
+)
+def test_peak_on_few_tokens_is_parameters_gradients_and_moments(dtype, optimizer, each):
+    module, options = llama(60, dtype), {"skip": "lm_head", "optimizer": optimizer}
+    found = costs.estimate(module, "tensorwise", batch_size=1, seq_len=16, **options)
     assert found.fp8.peak_memory == pytest.approx(each * module.num_parameters(), rel=0.01)
     exact = dataclasses.replace(found.gpu, memory=found.fp8.peak_memory, usable_memory=1)
     assert dataclasses.replace(found, gpu=exact).fits
     assert not dataclasses.replace(found, gpu=dataclasses.replace(exact, usable_memory=0.99)).fits
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dp", [1, 2])
+def test_muon_adds_the_flops_of_this_ranks_matrices(dp):
+    module, options = llama(2), {"batch_size": dp, "seq_len": 16, "dp": dp, "skip": "lm_head"}
+    plain, muon = (
+        costs.estimate(module, optimizer=name, **options).fp8 for name in ("adamw", "muon")
+    )
+    sides = [(WIDTH, WIDTH)] * 2 + [(SHARED, WIDTH)] * 2 + [(WIDTH, HIDDEN)] * 3
+    assert (
+        muon.flops - plain.flops == 2 * sum(5 * (4 * a * a * b + 2 * a**3) for a, b in sides) / dp
+    )
+    assert muon.wire - plain.wire == (dp - 1) * 2 * MATRICES  # half a bf16 shard, there and back
 
 
 def test_frozen_weights_have_no_gradient_and_no_moments():

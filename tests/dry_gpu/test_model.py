@@ -29,9 +29,9 @@ def test_two_compiled_blocks_take_at_most_twice_the_launches_of_bf16():
 @pytest.mark.parametrize(
     ("sm", "recipe", "flags"),
     [
-        (80, "tensorwise", []),
+        (80, "tensorwise", ["--optimizer", "muon"]),
         (90, "blockwise", ["--compile"]),
-        (100, "mxfp8", ["--accumulate", "2"]),
+        (100, "mxfp8", ["--accumulate", "2", "--optimizer", "compact"]),
     ],
 )
 @on_dry_gpu

@@ -20,12 +20,17 @@ def assert_launches(counts, most):
 
 
 @pytest.mark.parametrize(
-    ("sm", "dtype", "donate"), [(90, torch.float32, True), (80, torch.bfloat16, False)]
+    ("sm", "dtype", "donate", "compact"),
+    [
+        (90, torch.float32, True, False),
+        (80, torch.bfloat16, False, False),
+        (90, torch.bfloat16, True, True),
+    ],
 )
 @on_dry_gpu
-def test_update_is_one_launch_a_tensor(sm, dtype, donate):
+def test_update_is_one_launch_a_tensor(sm, dtype, donate, compact):
     params, grads = tensors(dtype), tensors(dtype)
-    optimizer = optim.adamw(lambda step: 1e-3 * step, decay=lambda p: p.ndim > 1)
+    optimizer = optim.adamw(lambda step: 1e-3 * step, decay=lambda p: p.ndim > 1, compact=compact)
     opt_state, factor = optimizer.init(params), torch.ones((), device="cuda")
     options = {"grad_factor": factor, "skip": factor.isnan(), "donate": donate}
     versions, held = [p._version for p in params], torch.cuda.memory_allocated()
@@ -47,6 +52,19 @@ def test_update_copies_no_strided_tensor_and_takes_scalars_from_the_host():
         with counting() as counts:
             optimizer.update(params, grads, opt_state, grad_factor=0.5, donate=True)
         assert_launches(counts, len(params))  # one is empty
+
+
+@on_dry_gpu
+def test_muon_with_a_schedule_never_waits():
+    params, grads = (
+        [torch.empty(n, device="cuda") for n in [(64, 256), (4, 64, 32)]] for _ in range(2)
+    )
+    optimizer, skip = optim.muon(optim.warmup_cosine(0.1, 2, 9)), grads[0].sum().isnan()
+    opt_state = optimizer.init(params)
+    with counting() as counts:
+        optimizer.update(params, grads, opt_state, skip=skip, donate=True)
+    assert counts["gemm"] == 2 * 15
+    assert_launches(counts, 120)
 
 
 @on_dry_gpu

@@ -32,6 +32,7 @@ SHARED_KIB = {89: 99, 90: 227, 100: 227, 120: 99}  # the most that one program m
 FP8_MMA = {89: "QMMA", 90: "QGMMA", 100: "UTCQMMA", 120: "QMMA"}
 
 RECIPES = ["tensorwise", "delayed", "rowwise", "rowwise_with_gw_hp", "blockwise", "mxfp8"]
+RECIPES += ["blockwise_exact", "rowwise_exact"]
 
 REPRESENTATIVE = {
     "amax": "rowwise grad",
@@ -95,7 +96,9 @@ def launches(sm, everything):
     found, target = {}, targets.nvidia(sm)
     routes = {name: (name, target) for name in RECIPES}
     # As under an older CUDA, or for blocks of one's own.
-    routes |= {f"own {name}": (name, dataclasses.replace(target, gemms=())) for name in RECIPES[4:]}
+    routes |= {
+        f"own {name}": (name, dataclasses.replace(target, gemms=())) for name in RECIPES[4:7]
+    }
     for name, (recipe, target) in routes.items():
         for use, call in uses(fp8fn.Recipe.named(recipe), target):
             with targets.assume(target), mock.patch.object(launch, "run", return_value=None) as run:

@@ -16,7 +16,15 @@ from fp8fn.kernels.gemm import matmul
 from tests import oracle
 from tests.kernels.gemm_rules import Gemm
 from tests.kernels.support import operands
-from tests.support import FP8_RECIPES, assert_same, error, inputs_for, linear_and_grads, tiny_llama
+from tests.support import (
+    EXACT_RECIPES,
+    FP8_RECIPES,
+    assert_same,
+    error,
+    inputs_for,
+    linear_and_grads,
+    tiny_llama,
+)
 
 SHAPES = [(7, 32, 2), (1, 10, 5), (144, 272, 130), (128, 640, 256)]
 TENSOR, ROW, MX = (("TensorWise",) * 2, ("RowWise",) * 2, ("BlockWise1x32",) * 2)
@@ -30,6 +38,8 @@ def expected_gemms(recipe, sm):
         "rowwise": [ROW, *[MX if sm >= 100 else ROW] * 2],
         "rowwise_with_gw_hp": [ROW, MX if sm >= 100 else ROW],
         "blockwise": {89: [], 90: [BY_TILES, BY_RUNS, BY_TILES]}.get(sm, [MX] * 3),
+        "rowwise_exact": [ROW] * 3,
+        "blockwise_exact": [BY_TILES, BY_RUNS, BY_TILES] if sm == 90 else [],
         "mxfp8": [MX] * 3 if sm >= 100 else [],
     }[recipe]
     return [(*kind, i == 0 and kind in (TENSOR, ROW)) for i, kind in enumerate(kinds)]
@@ -50,7 +60,7 @@ def on(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:fp8fn")
 @pytest.mark.parametrize("sm", [89, 90, 100, 120])
-@pytest.mark.parametrize("recipe", FP8_RECIPES)
+@pytest.mark.parametrize("recipe", FP8_RECIPES + EXACT_RECIPES)
 def test_forward_and_backward_trace_within_the_gpu_rules(sm, recipe, on):
     for shape, dtype in zip(
         SHAPES, [torch.float32, torch.float16] + [torch.bfloat16] * 2, strict=True
@@ -65,7 +75,7 @@ def test_forward_and_backward_trace_within_the_gpu_rules(sm, recipe, on):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:fp8fn")
 @pytest.mark.parametrize("sm", [80, 90, 100])
-@pytest.mark.parametrize("recipe", FP8_RECIPES)
+@pytest.mark.parametrize("recipe", FP8_RECIPES + EXACT_RECIPES)
 @pytest.mark.parametrize("shape", [*SHAPES, (0, 32, 8)])
 def test_padding_and_scale_layouts_keep_the_values(sm, recipe, shape, on):
     on(sm)

@@ -128,7 +128,7 @@ def test_fused_casts_trace_for_any_token_count(device):
     def step(gate, up):
         hidden, _, gated = fused.prepare_swiglu(gate, up, plan.forward.a, None, keep)
         of_gate, of_up = fused.prepare_swiglu_grads(up, gated, *needs, (None, None))
-        return [*hidden, *of_gate[1], *of_up[0]]
+        return [*hidden[:2], *of_gate[1][:2], *of_up[0][:2]]
 
     traced = make_fx(step, tracing_mode="symbolic")(gate, up)
     gate, up = torch.randn(2, 130, 40, device=device)

@@ -88,7 +88,7 @@ def test_small_blocks_are_not_lost_beside_large_ones(multiply):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["blockwise", "mxfp8"])
+@pytest.mark.parametrize("recipe", ["blockwise", "mxfp8", "rowwise_exact", "blockwise_exact"])
 @pytest.mark.parametrize("shape", [(70, 140, 33), (0, 32, 8)])
 def test_linear_multiplies_in_fp8_without_a_warning(recipe, shape, device):
     x, weight, g = operands(*shape, device=device)

@@ -116,8 +116,22 @@ def test_adamw_takes_any_layout(dtype, tolerance, donate, device, launched):
 
 
 @pytest.mark.parametrize("donate", [False, True])
-def test_skipped_adamw_changes_nothing(donate, device):
-    optimizer, (params, grads) = optim.adamw(0.1), awkward(torch.bfloat16, device)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_compact_adamw_gives_the_references_codes_in_any_layout(dtype, donate, device, launched):
+    optimizer, (params, grads) = optim.adamw(0.1, compact=True), awkward(dtype, device)
+    opt_state = reference_update(optimizer, params, grads, optimizer.init(params))[1]
+    opt_state["step"] += 2**33  # where the rounding's noise overflows 32 bits
+    expected = reference_update(optimizer, params, grads, opt_state, grad_factor=0.5)
+    ours = optimizer.update(params, grads, opt_state, grad_factor=0.5, donate=donate)
+    assert_same(ours, expected, 1e-3)
+    assert launched.count("adamw") == sum(param.numel() > 0 for param in params)
+    assert optimizer.update(ours[0], [g * math.nan for g in grads], ours[1])[0][0].isnan().all()
+
+
+@pytest.mark.parametrize("compact", [False, True])
+@pytest.mark.parametrize("donate", [False, True])
+def test_skipped_adamw_changes_nothing(donate, compact, device):
+    optimizer, (params, grads) = optim.adamw(0.1, compact=compact), awkward(torch.bfloat16, device)
     old = reference_update(optimizer, params, grads, optimizer.init(params))
     before, nan = optree.tree_map(torch.clone, old), torch.tensor(math.nan, device=device)
     options = {"grad_factor": nan, "skip": nan.isnan(), "donate": donate}
@@ -145,7 +159,7 @@ def test_microbatches_take_a_launch_each(as_tensor, device, launched):
 
 
 def test_checks_pass_and_catch_an_update_that_ignores_its_factor(device, monkeypatch):
-    assert [ok for *_, ok in check_step_kernels(device)] == [True] * 4
+    assert [ok for *_, ok in check_step_kernels(device)] == [True] * 5
     update = adamw.update
     monkeypatch.setattr(adamw, "update", lambda xs, s: update(xs, s._replace(grad_factor=None)))
     assert [name for name, *_, ok in check_step_kernels(device) if not ok] == ["AdamW"]

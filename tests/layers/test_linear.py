@@ -12,6 +12,7 @@ from fp8fn import Recipe, linear
 from tests import oracle
 from tests.support import (
     ALL_RECIPES,
+    EXACT_RECIPES,
     FP8_RECIPES,
     Watch,
     assert_same,
@@ -39,7 +40,7 @@ def tolerance(dtype, device):
     return 1e-5 if dtype == torch.float32 else torch.finfo(dtype).eps / 2
 
 
-@pytest.mark.parametrize("recipe", ALL_RECIPES)
+@pytest.mark.parametrize("recipe", ALL_RECIPES + EXACT_RECIPES)
 @pytest.mark.parametrize("seed", range(12))
 def test_matches_fp64_for_any_shape_dtype_and_magnitude(recipe, seed, device):
     rng = random.Random(f"{recipe} {seed}")

@@ -5,7 +5,7 @@ from unittest import mock
 import optree
 import torch
 
-from fp8fn.kernels import adamw
+from fp8fn.kernels import adamw, compact
 
 DTYPES = [(torch.float32, 1e-6), (torch.bfloat16, 2e-3), (torch.float16, 3e-4)]
 
@@ -35,3 +35,8 @@ def awkward(dtype, device="cpu"):
 def reference_update(optimizer, *args, **options):
     with mock.patch.object(adamw, "update", adamw.reference):
         return optimizer.update(*args, **options)
+
+
+def decoded(param, opt_state):
+    """The fp32 parameter and moments that one leaf of compact AdamW stands for."""
+    return compact.decode(param, opt_state["mean"], opt_state["square"])

@@ -1,8 +1,5 @@
 """Fused modules, the chunked loss and a recipe per layer on a mesh, against one process."""
 
-import pytest
-import torch
-
 import fp8fn
 from fp8fn.parallel import P, parallelize, shard, shard_map, unshard
 from tests.parallel.models import batch, language_model, own_loss_and_grads
@@ -38,13 +35,3 @@ def test_fused_layers_under_their_own_recipes_match_one_process(mesh):
     model = parallelize(module, mesh, recipes, skip="lm_head")
     assert "fused: model.layers.0.mlp" in repr(model)
     assert_same(loss_and_grads(model, *data), expected(*single.init()), 1e-3)
-
-
-@every_rank({"dp": 2})
-def test_stored_weights_are_refused_where_weights_are_cut(mesh):
-    model = parallelize(torch.nn.Linear(8, 8).requires_grad_(False), mesh)
-    params, state = model.init()
-    with pytest.raises(NotImplementedError, match="cannot be cut"):
-        model.quantize_frozen(params)
-    with pytest.raises(NotImplementedError, match="cannot be cut"):
-        model.apply(params | {"weight": fp8fn.quantize(params["weight"])}, state, torch.ones(8))

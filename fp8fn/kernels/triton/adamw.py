@@ -10,12 +10,14 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8fn.kernels.adamw import Leaf, Settings, Updated
-from fp8fn.kernels.triton import elements, launch, program
+from fp8fn.kernels.triton import compact, elements, launch, program
 from fp8fn.kernels.triton.elements import Value, indices, locate, read
 from fp8fn.kernels.triton.launch import Candidate, Launch
 
 # The places of the coefficients.
-_STEP_SIZE, _CORRECTION, _SHRINK, _FACTOR, _SKIP = map(tl.constexpr, range(5))
+_STEP_SIZE, _CORRECTION, _SHRINK, _FACTOR, _SKIP, _RATE, _BIAS1, _BIAS2 = map(
+    tl.constexpr, range(8)
+)
 
 
 @triton.jit
@@ -31,8 +33,12 @@ def coefficients_kernel(
     skip: Value, SKIP: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     done, rate, skipped = tl.load(step), read(lr, LR), read(skip, SKIP)
-    tl.store(out + _STEP_SIZE, tl.div_rn(rate, _debias(log_beta1, done + 1)))
-    tl.store(out + _CORRECTION, tl.sqrt_rn(_debias(log_beta2, done + 1)))
+    bias1, bias2 = _debias(log_beta1, done + 1), _debias(log_beta2, done + 1)
+    tl.store(out + _STEP_SIZE, tl.div_rn(rate, bias1))
+    tl.store(out + _CORRECTION, tl.sqrt_rn(bias2))
+    tl.store(out + _RATE, rate)
+    tl.store(out + _BIAS1, bias1)
+    tl.store(out + _BIAS2, bias2)
     tl.store(out + _SHRINK, 1 - rate * weight_decay)
     tl.store(out + _FACTOR, read(factor, FACTOR))
     tl.store(out + _SKIP, skipped)
@@ -43,8 +49,8 @@ def coefficients_kernel(
 def adamw_kernel(
     param_at: Value, grad_at: Value, mean_at: Value, square_at: Value, new_param_at: Value,
     new_mean_at: Value, new_square_at: Value, shape: Value, size: Value, coefficients: Value,
-    beta1: Value, rest1: Value, beta2: Value, rest2: Value, eps: Value, DECAYS: tl.constexpr,
-    TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr,
+    step_at: Value, beta1: Value, rest1: Value, beta2: Value, rest2: Value, eps: Value,
+    DECAYS: tl.constexpr, COMPACT: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The results may be in the memory of the old values. `rest1` is 1 - beta1."""
     index, mask = indices(size, TILE_COLS)
@@ -54,13 +60,20 @@ def adamw_kernel(
     grad = tl.load(locate(grad_at, index, shape), mask).to(tl.float32)
 
     grad *= tl.load(coefficients + _FACTOR)
-    mean = old_mean * beta1 + grad * rest1
-    square = old_square * beta2 + grad * rest2 * grad
-    param = old_param.to(tl.float32)
-    if DECAYS:
-        param *= tl.load(coefficients + _SHRINK)
-    root = tl.div_rn(tl.sqrt_rn(square), tl.load(coefficients + _CORRECTION))
-    param -= tl.div_rn(tl.load(coefficients + _STEP_SIZE) * mean, root + eps)
+    shrink = tl.load(coefficients + _SHRINK) if DECAYS else 1.0
+    if COMPACT:  # whose moments are held after their bias correction
+        param, mean, square = compact.decode(old_param, old_mean, old_square)
+        mean += (grad - mean) * tl.div_rn(rest1, tl.load(coefficients + _BIAS1))
+        square += (grad * grad - square) * tl.div_rn(rest2, tl.load(coefficients + _BIAS2))
+        param = param * shrink - tl.load(coefficients + _RATE) * mean / (tl.sqrt(square) + eps)
+        step = tl.load(step_at)
+        param, mean, square = compact.encode(param, mean, square, index, step, old_param.dtype)
+    else:
+        mean = old_mean * beta1 + grad * rest1
+        square = old_square * beta2 + grad * rest2 * grad
+        root = tl.div_rn(tl.sqrt_rn(square), tl.load(coefficients + _CORRECTION))
+        param = old_param.to(tl.float32) * shrink
+        param -= tl.div_rn(tl.load(coefficients + _STEP_SIZE) * mean, root + eps)
 
     skip = tl.load(coefficients + _SKIP) != 0
     param = tl.where(skip, old_param, param.to(old_param.dtype))
@@ -73,7 +86,7 @@ def begin(settings: Settings) -> tuple[Callable[[Leaf, Updated], None], Tensor]:
     """A function that writes a leaf's update to given tensors, and the new count of steps."""
     step, lr, (beta1, beta2), eps, weight_decay, factor, skip, donate = settings
     new_step = step.detach() if donate else torch.empty_like(step)
-    coefficients = step.new_empty(5, dtype=torch.float32)
+    coefficients = step.new_empty(8, dtype=torch.float32)
     logs = [math.log(max(beta, 1e-30)) for beta in (beta1, beta2)]
     scalars = (lr, 1.0 if factor is None else factor, 0.0 if skip is None else skip)
     given = [arg for x in scalars for arg in elements.scalar(x, step.device)]
@@ -88,15 +101,19 @@ def begin(settings: Settings) -> tuple[Callable[[Leaf, Updated], None], Tensor]:
     numbers = tuple(float(x) for x in (beta1, 1 - beta1, beta2, 1 - beta2, eps))
 
     def write(leaf: Leaf, out: Updated) -> None:
-        program.run(_plan, (numbers, leaf.decays), [*leaf[:4], *out, coefficients])
+        program.run(
+            _plan,
+            (numbers, leaf.decays, leaf.is_compact),
+            [*leaf[:4], *out, coefficients, new_step],
+        )
 
     return write, new_step
 
 
 def _plan(static: Any, inputs: list[Tensor], device: torch.device) -> program.Blueprint:
-    (numbers, decays), (*tensors, coefficients) = static, inputs
-    operands, shape = elements.operands(tensors)
-    old, new = tensors[:4], tensors[4:]
-    args = (*operands, shape, new[0].numel(), coefficients, *numbers, tl.constexpr(decays))
+    (numbers, decays, is_compact), (*tensors, coefficients, step) = static, inputs
+    operands, shape = elements.operands(tensors, row_major=is_compact)
+    old, new, flags = tensors[:4], tensors[4:], map(tl.constexpr, (decays, is_compact))
+    args = (*operands, shape, new[0].numel(), coefficients, step, *numbers, *flags)
     call = elements.over(new[0], "adamw", adamw_kernel, args)
     return program.Blueprint([], [program.Step(call, [*old, coefficients], new)])

@@ -50,11 +50,16 @@ def scalar(x: Scalar, device: torch.device) -> tuple[Any, Any]:
     return x if there else float(x), tl.constexpr(there)
 
 
-def operands(tensors: Sequence[Tensor]) -> tuple[list[tuple[Any, ...]], tuple[int, ...]]:
-    """The operands and the shape that `locate` takes, for tensors of one shape."""
+def operands(
+    tensors: Sequence[Tensor], *, row_major: bool = False
+) -> tuple[list[tuple[Any, ...]], tuple[int, ...]]:
+    """The operands and the shape that `locate` takes, for tensors of one shape.
+
+    Unless they must be `row_major`, indices may count the elements in their order in memory.
+    """
     first = tensors[0]
     if all(x.is_contiguous() for x in tensors) or (
-        all(x.stride() == first.stride() for x in tensors) and is_dense(first)
+        not row_major and all(x.stride() == first.stride() for x in tensors) and is_dense(first)
     ):
         return [(x,) for x in tensors], (0,)
     return [(x,) if x.is_contiguous() else (x, *x.stride()) for x in tensors], tuple(first.shape)

@@ -27,7 +27,8 @@ class Parcel:
     """How `shard` travels: cast as `spec` says, or as it is if that is None.
 
     `bins` is the state of delayed scaling. If `shares_scales`, then `amax` must be set to what
-    `agree` makes of `partial_amax` before the parcel is packed.
+    `agree` makes of `partial_amax` before the parcel is packed. With `scale`, the shard has been
+    cast already, and no block is split.
     """
 
     shard: Tensor
@@ -35,6 +36,7 @@ class Parcel:
     spec: OperandSpec | None
     bins: Tensor | None = None
     amax: Tensor | None = None
+    scale: Tensor | None = None
 
     @property
     def cast(self) -> Cast:
@@ -89,8 +91,8 @@ class Parcel:
 
     def quantize(self) -> Operand:
         """The shard's data, with scales for the blocks that it touches."""
-        if self.spec is None:
-            return Operand(self.shard)
+        if self.spec is None or self.scale is not None:
+            return Operand(self.shard, self.scale)
         (x, padding, first), dim, amax = self._aligned(), self.sharding.dim, self.amax
         grid, (matrix, block) = (
             blocks.grid(x.shape, self.cast.block),
@@ -145,8 +147,8 @@ class Parcel:
             count = math.prod(shape) * dtype.itemsize
             parts.append(_from_bytes(rows[:, :count], dtype, shape, self.sharding.dim, size))
             rows = rows[:, count:]
-        if self.spec is None:
-            return Operand(parts[0])
+        if self.spec is None or (self.scale is not None and self.shares_scales):
+            return Operand(parts[0], self.scale)
         if self.amax is not None:
             scale, _ = scales.choose(self.amax, self.cast.dtype, self.cast.power_of_two, self.bins)
             return Operand(parts[0], scale)

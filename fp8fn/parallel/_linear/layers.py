@@ -12,7 +12,8 @@ from fp8fn._internals import in_graph, is_tracked
 from fp8fn._layers.linear import apply_linear
 from fp8fn._layers.plan import Plan, plan_for
 from fp8fn._layers.route import autocast_dtype
-from fp8fn._layers.weights import Weight, check_layer, linear_bins
+from fp8fn._layers.weights import NO_BINS, Weight, as_weight, check_layer, linear_bins
+from fp8fn._quantized import Quantized
 from fp8fn._recipe import Recipe, resolve
 from fp8fn._state import ScaleState
 from fp8fn.kernels.cast.recast import transpose
@@ -32,7 +33,7 @@ from fp8fn.parallel._linear.route import (
 
 def column_linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | Quantized,
     axis: DeviceMesh,
     *,
     bias: Tensor | None = None,
@@ -54,7 +55,7 @@ def column_linear(
 
 def row_linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | Quantized,
     axis: DeviceMesh,
     *,
     bias: Tensor | None = None,
@@ -77,9 +78,7 @@ def _layer(
     """The `Weight` for a user's arguments, which are checked."""
     where = f"{style}_linear"
     recipe, tp = resolve(recipe), axis_of(where, axis)
-    if not isinstance(weight, Tensor):
-        raise TypeError(f"{where}: weight must be a tensor, not {type(weight).__name__}.")
-    check_layer(where, x, Weight.fresh(weight, recipe), bias)
+    check_layer(where, x, as_weight(where, "weight", weight, recipe, NO_BINS), bias)
     source = Sharded(ALONE, 0, weight.shape[0], tp, style, scatter)
     return sharded(weight, source, recipe, linear_bins(where, "state", recipe, state))
 
@@ -113,7 +112,8 @@ def _forward(
     if later and can_recast(spec, later):
         # Never None, even if unused: `remat` runs one traced graph with gradients and without.
         saved = transpose(whole, spec, later) if keep else whole
-        saved = Operand(saved.data.detach(), saved.scale.detach(), saved.layout)
+        # A graph returns only tensors, so it is `MeshRoute.input_t` that names the layout.
+        saved = Operand(saved.data.detach(), saved.scale.detach())
     return (stand_in(x, sharding, torch.nan), Casts(whole, saved, amax)), {}
 
 

@@ -46,5 +46,4 @@ def finish_gather(
 
 
 def _parcel(weight: Weight) -> Parcel:
-    source, spec = source_of(weight), plan_for(weight.recipe, weight.values).forward.b
-    return Parcel(weight.values, source.sharding, spec, weight.bins[1], source.amaxes[0])
+    return source_of(weight).parcel(weight, plan_for(weight.recipe, weight.values).forward.b)

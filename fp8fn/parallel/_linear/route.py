@@ -10,13 +10,15 @@ from torch import Tensor
 from fp8fn._autodiff.enclosing import is_recomputing
 from fp8fn._layers.memo import Table, notes_on
 from fp8fn._layers.plan import Plan
-from fp8fn._layers.route import Route
-from fp8fn._layers.weights import NO_BINS, Bins, Weight
+from fp8fn._layers.route import Route, laid_out
+from fp8fn._layers.weights import NO_BINS, Bins, Stored, StoredRoute, Weight
+from fp8fn._quantized import Quantized
 from fp8fn._recipe import Recipe, to_constants
 from fp8fn.kernels import blocks, ops
 from fp8fn.kernels.cast.prepare import WholeAmax, prepare
 from fp8fn.kernels.cast.recast import transpose
 from fp8fn.kernels.cast.specs import Casts, Operand, OperandSpec
+from fp8fn.kernels.formats import Cast
 from fp8fn.parallel._comm import linear_maps, wire
 from fp8fn.parallel._comm.collectives import gather_over
 from fp8fn.parallel._comm.mesh import ALONE, Axis, Sharding, resized
@@ -34,6 +36,7 @@ class Sharded(NamedTuple):
         tp, style: W is itself this rank's part of the layer: along N for "column", K for "row".
         scatter: whether a row layer's result is this rank's tokens of the sum, and not all.
         amaxes, rows: what `find_amaxes` and `finish_gather` made ahead, if they ran.
+        storage: how the shard is stored, if it exists only in FP8.
     """
 
     fsdp: Axis
@@ -44,6 +47,7 @@ class Sharded(NamedTuple):
     scatter: bool = False
     amaxes: Amaxes = (None, None)
     rows: Tensor | None = None
+    storage: Stored | None = None
 
     @property
     def sharding(self) -> Sharding:
@@ -65,19 +69,36 @@ class Sharded(NamedTuple):
         if is_recomputing():  # gather anew, or the first run's bytes would be kept until now
             weight = weight._replace(source=self._replace(rows=None))
         route = dataclasses.replace(route, out_shape=(*shape, features))
-        mesh = MeshRoute(
+        if self.storage is not None:
+            route, weight = self.storage.bind(route, weight, gathered)
+        mesh = (MeshRoute if self.storage is None else _StoredMeshRoute)(
             **vars(route), stored=self.sharding, tp=self.tp, style=self.style, tokens=tokens
         )
         return mesh, weight
 
     def whole(self, weight: Weight) -> Tensor:
         assert not self.style or self.tp.size == 1, "no rank has the whole of this weight"
-        return gather_over(weight.values, self.fsdp, self.dim, self.size)
+        shard = weight.values if self.storage is None else self.storage.whole(weight)
+        return gather_over(shard, self.fsdp, self.dim, self.size)
+
+    def parcel(self, weight: Weight, spec: OperandSpec | None) -> Parcel:
+        """How the shard travels to the forward matmul, which wants `spec`."""
+        if self.storage is not None:
+            return _as_stored(*self.storage.read(weight), self.sharding)
+        return Parcel(weight.values, self.sharding, spec, weight.bins[1], self.amaxes[0])
 
 
-def sharded(shard: Tensor, source: Sharded, recipe: Recipe, bins: Bins = NO_BINS) -> Weight:
+def sharded(
+    shard: Tensor | Quantized, source: Sharded, recipe: Recipe, bins: Bins = NO_BINS
+) -> Weight:
     """A weight of which this rank holds `shard`."""
-    return Weight(shard, bins, to_constants(recipe), source)
+    if isinstance(shard, Tensor):
+        return Weight(shard, bins, to_constants(recipe), source)
+    carrier, _, constants, storage, casts = Weight.stored(shard, recipe)
+    assert isinstance(storage, Stored)
+    fsdp, dim, size, tp, style, scatter, amaxes, rows, _ = source
+    source = Sharded(fsdp, dim, size, tp, style, scatter, amaxes, rows, storage)
+    return Weight(carrier, bins, constants, source, casts)
 
 
 def source_of(weight: Weight) -> Sharded:
@@ -122,8 +143,12 @@ class MeshRoute(Route):
         return _transposed(weight, self.stored, self.plan, weight.casts.amax).start_gather(grad)
 
     def input_t(self, saved: Operand, grad: Tensor, shared: Table | None) -> Operand:
-        if self.style != "column" or self.tokens is None or saved.scale is not None:
+        if self.style != "column" or self.tokens is None:
             return saved
+        if saved.scale is not None:
+            spec, later = self.plan.forward.a, self.plan.grad_weight.b
+            is_recast = spec and later and not _same_blocks(spec, later)
+            return laid_out(saved, later) if is_recast else saved
         # Forward saved only this rank's tokens. Layers that share them gather them once.
         if "whole" not in (notes := notes_on(saved.data, shared)):
             notes["whole"] = Parcel(saved.data, self.tokens, None).start_gather(grad)().data
@@ -156,6 +181,21 @@ class MeshRoute(Route):
         if not is_part or not wanted or not all(map(_depends_on_whole, wanted)):
             return None
         return lambda x: agree([ops.amax(x, list(blocks.TENSOR), wanted[0].triton)], self.tp)[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _StoredMeshRoute(StoredRoute, MeshRoute):
+    """Shards that exist only in FP8 are gathered as they are, for forward and for backward."""
+
+    def fetch(self, weight: Weight, earlier: Tensor | None) -> Callable[[], Operand]:
+        parcel = _as_stored(super().fetch(weight, None)(), self.cast, self.stored)
+        rows = source_of(weight).rows if earlier is None else None
+        return parcel.start_gather(earlier) if rows is None else lambda: parcel.unpack(rows)
+
+
+def _as_stored(shard: Operand, cast: Cast, sharding: Sharding) -> Parcel:
+    spec = OperandSpec(cast, stored=True, vendor=False, triton=False)
+    return Parcel(shard.data, sharding, spec, scale=shard.scale)
 
 
 def _transposed(weight: Weight, stored: Sharding, plan: Plan, amax: Tensor | None = None) -> Parcel:

@@ -60,7 +60,7 @@ def shard_modules(
         if can_shard(original, name) and (shards or style in ("column", "row")):
             if not isinstance(owner, Fp8Linear):  # skipped, but gathered again for backward too
                 convert_linear(owner, LinearConfig.of(name, owner, HIGH_PRECISION))
-            mix_in(owner, ShardedLinear)
+            mix_in(owner, ShardedLinear, fp8_prefetched=None, fp8_gathered=None)
         if style == "vocabulary":
             start, length = rows = span(owner.num_embeddings, tp.size, tp.rank)
             if (padding := owner.padding_idx) is not None:
@@ -101,7 +101,13 @@ def link_blocks(copy: nn.Module, recomputed: list[str], fsdp: bool) -> None:
     units = _fsdp_units(copy, set(map(copy.get_submodule, recomputed))) if fsdp else []
     for index, unit in enumerate(units):
         layers, following = sharded_layers(unit).values(), units[index + 1 : index + 2]
-        mix_in(unit, mixins.FsdpUnit, fp8_layers=tuple(layers), fp8_next=tuple(following))
+        mix_in(
+            unit,
+            mixins.FsdpUnit,
+            fp8_layers=tuple(layers),
+            fp8_next=tuple(following),
+            fp8_pending=None,
+        )
     if units:
         mix_in(copy, mixins.FsdpRoot, fp8_units=tuple(units))
     gathered = [set(m.fp8_columns) for m in modules if isinstance(m, mixins.GatherInput)]

@@ -14,6 +14,7 @@ from fp8fn._layers.weights import Weight
 from fp8fn._model.context import Converted, LayerInputs
 from fp8fn._model.huggingface.loss import Head
 from fp8fn._model.linear import Fp8Linear
+from fp8fn._quantized import Quantized, extents, refined
 from fp8fn.kernels.cast.specs import Casts
 from fp8fn.parallel._comm.collectives import gather_over, sum_over
 from fp8fn.parallel._comm.mesh import Axis, span
@@ -61,22 +62,28 @@ def gathering(name: str) -> type[OnMesh]:
 class ShardedLinear(Fp8Linear, OnMesh):
     """A linear layer with a shard of its weight. It gathers whatever was not gathered for it."""
 
+    fp8_weight_name = SHARD.format("weight")
     fp8_shard_weight: Tensor
-    fp8_prefetched: Tensor | None = None
-    fp8_gathered: tuple[Tensor, Casts | None] | None = None
+    # No class defaults: Dynamo would compile again once its first call had set them on the module.
+    fp8_prefetched: Tensor | None
+    fp8_gathered: tuple[Tensor, Casts | None] | None
 
     def fp8_weight(self) -> Weight:
         return self.sharded_weight(self.fp8_shard_weight, self.fp8_inputs)
 
-    def sharded_weight(self, shard: Tensor, inputs: LayerInputs) -> Weight:
+    def sharded_weight(self, values: Tensor, inputs: LayerInputs) -> Weight:
         config, mesh = self.fp8_config, self.fp8_mesh
-        shard = shard.mT if config.transposed else shard
+        shard: Tensor | Quantized
+        if inputs.stored is None:
+            shard = self._own_rows(values.mT if config.transposed else values)
+        else:
+            shard = inputs.stored if mesh.rows is None else _rows_of(inputs.stored, *mesh.rows)
         style = mesh.style if mesh.style in ("column", "row") else ""
         dim, scatter = int(style == "column"), style == "row" and mesh.sequence_parallel
         size = mesh.shards["weight"][1] if mesh.shards else shard.shape[dim]
         ahead = inputs.amaxes, self.fp8_prefetched
         source = Sharded(mesh.dp, dim, size, mesh.tp, style, scatter, *ahead)
-        return sharded(self._own_rows(shard), source, config.recipe, inputs.bins)
+        return sharded(shard, source, config.recipe, inputs.bins)
 
     def fp8_bias(self) -> Tensor | None:
         return None if (bias := self.bias) is None else self._own_rows(bias)
@@ -103,7 +110,7 @@ class FsdpUnit(OnMesh):
 
     fp8_layers: tuple[ShardedLinear, ...]
     fp8_next: "tuple[FsdpUnit] | tuple[()]"
-    fp8_pending: Tensor | None = None
+    fp8_pending: Tensor | None
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
@@ -198,6 +205,14 @@ class GatherInput(OnMesh):
 
 def sharded_layers(module: nn.Module) -> dict[str, ShardedLinear]:
     return {name: m for name, m in module.named_modules() if isinstance(m, ShardedLinear)}
+
+
+def _rows_of(weight: Quantized, start: int, length: int) -> Quantized:
+    """`start` must be a multiple of `length`."""
+    q, rows = refined(weight, (length, 0)), slice(start, start + length)
+    extent, _ = extents(q)
+    scale = q.scale if extent == -1 else q.scale[start // extent : (start + length) // extent]
+    return Quantized(q.data[rows], scale, q.carrier[rows], q.block, q.power_of_two)
 
 
 def _weights(layers: Sequence[ShardedLinear]) -> list[Weight]:

@@ -11,14 +11,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from fp8fn._autodiff.enclosing import mapped_axes
 from fp8fn._internals import torch_pytree
 from fp8fn._layers.cross_entropy import IGNORED
-from fp8fn._model.arguments import Params
 from fp8fn._model.context import NO_CONTEXT, NO_INPUTS, Context, LayerInputs
 from fp8fn._model.huggingface import context_parallel
 from fp8fn._model.huggingface.loss import LossLabels, as_loss_function, has_loss_function
 from fp8fn._model.huggingface.modules import disable_cache
 from fp8fn._model.selection import Globs, Recipes, Selection, select
 from fp8fn._model.transform import Inputs, State, Tensors, Transformed
-from fp8fn._names import join_name
+from fp8fn._quantized import Quantized
 from fp8fn._recipe import quantizes
 from fp8fn._state import Device
 from fp8fn.parallel._comm.collectives import sum_over
@@ -28,17 +27,13 @@ from fp8fn.parallel._model import arrangement, mixins, plans
 from fp8fn.parallel._ring.attention import ring_attention
 from fp8fn.parallel._ring.sequence import shard_sequence
 from fp8fn.parallel._sharding.reductions import mean_cross_entropy
-from fp8fn.parallel._sharding.shard import region, shard
+from fp8fn.parallel._sharding.shard import region, shard, shardable, unshard
 from fp8fn.parallel._sharding.shard_map import check_differentiation
 from fp8fn.parallel._sharding.specs import P, match
 
 AXES = ("replica", "dp", "cp", "tp")
 
 _COUNTED = "{}: all ranks' labels are counted, so pass no num_items_in_batch."
-_NOT_SHARDED = (
-    "{}: weights that are stored as Quantized cannot be cut over 'dp' or 'tp'. Cut the batch over "
-    "the axis 'replica' instead."
-)
 
 
 def parallelize(
@@ -142,8 +137,10 @@ class Parallelized(Transformed):
         self._vocabulary = plans.vocabulary(module, self._plan, self._tp)
         for name, buffer in self.buffers.items():
             self.buffers[name] = buffer if buffer.is_meta else buffer.to(mesh.device_type)
+        self._layouts = {}
         for name, param in self._params.items():
             (leaf,), _ = match("parallelize", name, param, self.specs[name], list(axes.values()))
+            self._layouts[name] = leaf.layout
             self._shapes[name] = tuple(length for _, length in region(param.shape, leaf.layout))
         self._summary += f"\n  on the mesh {', '.join(f'{k}={n}' for k, n in sizes.items())}"
 
@@ -161,11 +158,6 @@ class Parallelized(Transformed):
             "A parallelized model belongs to one rank of one job, so it cannot be pickled. Pickle "
             "the module, and call parallelize on each rank."
         )
-
-    def init(self, *, history: int = 1024, margin: int = 0) -> tuple[Tensors, State]:
-        """This rank's shards of the module's parameters, and an empty scale state."""
-        params = shard(self._params, self.specs, self.mesh)
-        return params, self.init_state(history=history, margin=margin)
 
     def init_state(self, *, history: int = 1024, margin: int = 0, device: Device = None) -> State:
         """An empty scale state, which is replicated. By default it is where `init` puts shards."""
@@ -195,16 +187,13 @@ class Parallelized(Transformed):
             "transform, and give that module to DistributedDataParallel or fully_shard."
         )
 
-    def quantize_frozen(self, params: Params) -> dict[str, Any]:
-        """As for `transform`, on a mesh that shards no weight."""
-        if self._sharded:
-            raise NotImplementedError(_NOT_SHARDED.format("quantize_frozen"))
-        return super().quantize_frozen(params)
+    def _own(self, name: str, whole: Tensor) -> Tensor:
+        return shard(whole, self.specs[name], self.mesh)
 
-    def _place_quantized(self, tensors: dict[str, Any], inputs: Inputs) -> None:
-        if self._sharded:
-            raise NotImplementedError(_NOT_SHARDED.format("apply"))
-        super()._place_quantized(tensors, inputs)
+    def _stored(self, name: str, weight: Tensor, cast: Callable[[Tensor], Quantized]) -> Quantized:
+        """One weight at a time is whole, so that the values are the same on every mesh."""
+        whole = cast(unshard(weight, self.specs[name], self.mesh, like=self._params[name]))
+        return shard(shardable(whole, self._layouts[name]), self.specs[name], self.mesh)
 
     def _loss(self, run: Callable[[Context], Any], labels: LossLabels) -> Tensor:
         ids, ignored = labels.ids, labels.ignore_index
@@ -262,9 +251,9 @@ class Parallelized(Transformed):
         """One collective finds the amaxes of all the sharded weights."""
         weights = {}
         for name, layer in self._sharded.items():
-            if quantizes(layer.fp8_config.recipe):
-                shard = tensors[join_name(name, mixins.SHARD.format("weight"))]
-                weights[name] = layer.sharded_weight(shard, inputs.get(name, NO_INPUTS))
+            own = inputs.get(name, NO_INPUTS)
+            if quantizes(layer.fp8_config.recipe) and own.stored is None:
+                weights[name] = layer.sharded_weight(tensors[self._weight_slots[name]], own)
         found = prefetch.find_amaxes(list(weights.values())) if weights else ()
         pairs = zip(weights.items(), found, strict=True)
         return inputs | {name: LayerInputs(w.bins, amaxes=amaxes) for (name, w), amaxes in pairs}

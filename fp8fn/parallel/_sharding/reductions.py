@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from fp8fn import optim
+from fp8fn._floats import floats
 from fp8fn._internals import in_graph
 from fp8fn._layers.cross_entropy import IGNORED
 from fp8fn.kernels.formats import wide
-from fp8fn.optim._trees import floats
+from fp8fn.kernels.sums import euclidean_norm
 from fp8fn.parallel._comm.collectives import sum_over
 from fp8fn.parallel._comm.linear_maps import find_sharding, reduce
 from fp8fn.parallel._comm.mesh import ALONE, Axis, axes_of, axis_of
-from fp8fn.parallel._sharding.specs import match, replicated_axes
+from fp8fn.parallel._sharding.specs import match, only_for, replicated_axes
 
 
 def global_norm(grads: Any, specs: Any, mesh: DeviceMesh) -> Tensor:
@@ -24,15 +24,13 @@ def global_norm(grads: Any, specs: Any, mesh: DeviceMesh) -> Tensor:
 
     A dict of `specs` may also name parameters that have no gradient, such as frozen ones.
     """
-    if isinstance(grads, dict) and isinstance(specs, dict):
-        specs = {name: spec for name, spec in specs.items() if name in grads}
     floats("global_norm", {"grads": grads})
     axes = axes_of("global_norm", mesh)
     groups: dict[int, list[Tensor]] = {}
-    for leaf in match("global_norm", "grads", grads, specs, axes)[0]:
+    for leaf in match("global_norm", "grads", grads, only_for(grads, specs), axes)[0]:
         copies = math.prod([axis.size for axis in replicated_axes(leaf.layout, axes)])
         groups.setdefault(copies, []).append(leaf.tensor)
-    squares = [optim.global_norm(group).square() / copies for copies, group in groups.items()]
+    squares = [euclidean_norm(group).square() / copies for copies, group in groups.items()]
     return sum_over(torch.stack(squares).sum(), axes).sqrt() if squares else torch.zeros(())
 
 

@@ -1,5 +1,6 @@
 """Between whole tensors and this rank's shards of them."""
 
+import math
 from typing import Any, TypeVar
 
 import torch
@@ -8,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fp8fn._autodiff.enclosing import mapped_axes
 from fp8fn._internals import in_graph, torch_pytree
-from fp8fn._quantized import Quantized, extents
+from fp8fn._quantized import Quantized, extents, refined
 from fp8fn.parallel._comm import wire
 from fp8fn.parallel._comm.linear_maps import find_sharding, gather, keep
 from fp8fn.parallel._comm.mesh import Sharding, axes_of, span
@@ -86,6 +87,15 @@ def whole_shapes(where: str, leaves: list[ShardedLeaf], mesh: DeviceMesh) -> lis
 def _quantized(tree: Any) -> list[Quantized]:
     nodes = torch_pytree.tree_leaves(tree, lambda node: isinstance(node, Quantized))
     return [node for node in nodes if isinstance(node, Quantized)]
+
+
+def shardable(q: Quantized, layout: Layout) -> Quantized:
+    """The values of a whole `q`, with scales repeated where a shard would end inside a block."""
+    steps = []
+    for size, axes in zip(q.shape, layout, strict=True):
+        chunks = [size := span(size, axis.size, 0)[1] for axis in axes if axis.size > 1]
+        steps.append(math.gcd(*chunks))
+    return refined(q, steps)
 
 
 def check_blocks(where: str, tree: Any, leaves: list[ShardedLeaf]) -> None:

@@ -94,8 +94,8 @@ def match(
             path = name + prefixes[-1]
             if not found:
                 raise ValueError(f"{where}: {path} has no spec. Use P() if it is replicated.")
-            layout = _layout(where, path, len(node.shape), spec_at[found[0]], axes)
-            leaves += _parts(path, node, layout)
+            layout = layout_of(where, path, len(node.shape), spec_at[found[0]], axes)
+            leaves += parts_of(path, node, layout)
     if unused:
         paths = some([name + path for path in unused])
         raise ValueError(f"{where}: there is a spec for {paths}, but no such leaf.")
@@ -110,6 +110,13 @@ def match(
     return [leaves[index] for index in order], rebuild
 
 
+def only_for(tree: Any, specs: Any) -> Any:
+    """A dict of specs without the names that `tree` lacks, such as those of frozen parameters."""
+    if isinstance(tree, dict) and isinstance(specs, dict):
+        return {name: spec for name, spec in specs.items() if name in tree}
+    return specs
+
+
 def _ends_path(node: Any) -> bool:
     return isinstance(node, Quantized) or (isinstance(node, (dict, list, tuple)) and len(node) == 0)
 
@@ -121,7 +128,8 @@ def _prefixes(keys: Any) -> list[str]:
     return prefixes
 
 
-def _layout(where: str, path: str, ndim: int, spec: Any, axes: list[Axis]) -> Layout:
+def layout_of(where: str, path: str, ndim: int, spec: Any, axes: list[Axis]) -> Layout:
+    """The layout that `spec` gives a tensor of `ndim` dims."""
     spec = P() if spec is None else spec
     if not isinstance(spec, P):
         raise TypeError(f"{where}: the spec of {path} must be like P('dp', None), not {spec!r}.")
@@ -140,7 +148,7 @@ def _layout(where: str, path: str, ndim: int, spec: Any, axes: list[Axis]) -> La
     return tuple([tuple([by_name[name] for name in _names(entry)]) for entry in entries])
 
 
-def _parts(path: str, node: Tensor | Quantized, layout: Layout) -> list[ShardedLeaf]:
+def parts_of(path: str, node: Tensor | Quantized, layout: Layout) -> list[ShardedLeaf]:
     """A node's tensors. Scales are sharded like the data, except where one spans the whole dim."""
     if isinstance(node, Tensor):
         return [ShardedLeaf(path, node, layout)]
