@@ -6,10 +6,10 @@ The peak includes loading, from bf16 files of zeros that take no room on the dis
 """
 
 import argparse
-import functools
 import gc
 import json
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,23 +46,23 @@ def all_weights(name: str, folder: Path, **options: Any) -> Setup:
     return model, params, {}, preset(name, module, 1e-5)
 
 
-def lora(folder: Path, **options: Any) -> Setup:
+def lora(name: str, folder: Path, **options: Any) -> Setup:
     module = weightless("llama-3-70b", torch.bfloat16).requires_grad_(False)
     how = fp8fn.transform(module, options["recipe"], skip="lm_head")
     loaded, _ = checkpoint.from_pretrained(
         module, write_zeros(module, folder), quantize=how, device="cuda"
     )
-    by_id = {id(param): loaded[name] for name, param in module.named_parameters()}
-    adapted = peft.get_peft_model(
-        module, peft.LoraConfig(r=16, target_modules="all-linear")
-    ).base_model.model
+    by_id = {id(param): loaded[key] for key, param in module.named_parameters()}
+    config = peft.LoraConfig(r=16, target_modules="all-linear")
+    in_fp32 = param_dtype(name) == torch.float32
+    adapted = peft.get_peft_model(module, config, autocast_adapter_dtype=in_fp32).base_model.model
     model = fp8fn.transform(
         adapted, skip=["lm_head", "*.lora_[AB]"], remat="model.layers", **options
     )
-    everything = dict(adapted.named_parameters())
-    base = {name: by_id[id(everything.pop(name))] for name in model.frozen}
-    adapters = {name: torch.zeros(x.shape, device="cuda") for name, x in everything.items()}
-    return model, adapters, base, optim.adamw(1e-4)
+    rest = dict(adapted.named_parameters())
+    base = {key: by_id[id(rest.pop(key))] for key in model.frozen}
+    adapters = {key: torch.zeros_like(x, device="cuda") for key, x in rest.items()}
+    return model, adapters, base, preset(name, adapted, 1e-4)
 
 
 def train(setup: Setup, length: int, steps: int = 2) -> None:
@@ -88,10 +88,11 @@ def train(setup: Setup, length: int, steps: int = 2) -> None:
 
 
 CASES = {
-    "compact": ("8B, all weights, compact AdamW", functools.partial(all_weights, "compact"), 8192),
-    "lora": ("70B, LoRA of rank 16 over FP8, remat", lora, 4096),
-    "adamw": ("8B, all weights, AdamW", functools.partial(all_weights, "adamw"), 8192),
-    "muon": ("8B, all weights, Muon and AdamW", functools.partial(all_weights, "muon"), 8192),
+    "compact": ("8B, all weights, compact AdamW", partial(all_weights, "compact"), 8192),
+    "muon": ("8B, all weights, Muon and AdamW", partial(all_weights, "muon"), 8192),
+    "adamw": ("8B, all weights, AdamW", partial(all_weights, "adamw"), 8192),
+    "lora-compact": ("70B, LoRA over FP8, compact AdamW", partial(lora, "compact"), 4096),
+    "lora-adamw": ("70B, LoRA over FP8, AdamW", partial(lora, "adamw"), 4096),
 }
 
 

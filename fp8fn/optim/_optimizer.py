@@ -20,7 +20,7 @@ def _unknown_specs(param_specs: Any) -> Any:
     )
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, init=False, repr=False)
 class Optimizer:
     """`init(params) -> opt_state` and `update(params, grads, opt_state) -> (params, opt_state)`.
 
@@ -29,10 +29,18 @@ class Optimizer:
 
     init: Callable[[Any], Any]
     update: Callable[..., tuple[Any, Any]]
-    specs: Callable[[Any], Any] = _unknown_specs
+    specs: Callable[[Any], Any]
+
+    def __init__(
+        self,
+        init: Callable[[Any], Any],
+        update: Callable[..., tuple[Any, Any]],
+        specs: Callable[[Any], Any] | None = None,
+    ) -> None:
+        vars(self).update(init=init, update=update, specs=specs or _unknown_specs)
 
     def __repr__(self) -> str:
-        return "Optimizer(init, update)"
+        return "Optimizer(init, update, specs)"
 
 
 def rate_at(lr: Rate, step: Tensor) -> Tensor | float:
