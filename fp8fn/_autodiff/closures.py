@@ -69,6 +69,13 @@ def assigned(f: FunctionType) -> set[Variable]:
     return {variable for variable in variables(f) if variable[1] in names}
 
 
+@functools.lru_cache(maxsize=4096)
+def words(code: CodeType) -> frozenset[str]:
+    """The names and strings in `code` and the functions inside it: all that it can look up."""
+    inner = [words(x) for x in code.co_consts if isinstance(x, CodeType)]
+    return frozenset(code.co_names).union([x for x in code.co_consts if type(x) is str], *inner)
+
+
 def _contents(cell: CellType) -> Any:
     try:
         return cell.cell_contents

@@ -98,9 +98,12 @@ def _remat_eagerly(f: Callable[..., R], arguments: Any, root: Any) -> R:
             return _call_on_copies(f, arguments, rebuild(inputs[:count]))
 
     def again(inputs: list[Tensor]) -> R:
-        g, (args, kwargs) = snapshot.restore((f, rebuild(inputs[:count])))
         held = [*inputs[count:], *(x.clone() for x in before)]
-        with _locked(snapshot.modules), _filled(params + buffers, held, keep_rebound=False):
+        with (
+            _locked(snapshot.modules),
+            snapshot.restored((f, rebuild(inputs[:count]))) as (g, (args, kwargs)),
+            _filled(params + buffers, held, keep_rebound=False),
+        ):
             return g(*args, **kwargs)
 
     with _locked(snapshot.modules):

@@ -1,8 +1,10 @@
 """What a function sees around it at one moment, so that it can see the same later."""
 
+import contextlib
 import functools
+import warnings
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -11,9 +13,19 @@ import torch
 from torch import Tensor, nn
 
 from fp8fn._autodiff import closures
-from fp8fn._autodiff.closures import Variable, assigned, attributes, referents, variables, walk
+from fp8fn._autodiff.closures import (
+    Variable,
+    assigned,
+    attributes,
+    referents,
+    variables,
+    walk,
+    words,
+)
 
 Values = dict[FunctionType, dict[Variable, Any]]
+
+_CALLED = ("forward", "__call__")
 
 
 class Snapshot:
@@ -27,14 +39,17 @@ class Snapshot:
         self.generators = [x for x in (*found, *held) if type(x) is torch.Generator]
         self._objects = [x for x in found if hasattr(x, "__dict__")] + self.modules
         self._values: Values = {f: variables(f) for f in found if isinstance(f, FunctionType)}
-        called = [f for f in self._methods() if f.__name__ in ("forward", "__call__")]
+        members = (x for cls in set(map(type, self._objects)) for x in _members(cls))
+        called = [f for name, f in members if name in _CALLED]
         self._watched = {f: variables(f) for f in called} | self._values
 
-    def restore(self, tree: Any) -> Any:
+    @contextlib.contextmanager
+    def restored(self, tree: Any) -> Iterator[Any]:
         """`tree`, whose functions see the values that their variables had: a loop may have gone on.
 
-        No variable is written to. A function that leads to a changed one is replaced by a copy that
-        has its own. Code that an object calls cannot be replaced, so it must not read one.
+        A function that leads to a changed variable is replaced by a copy that has its own. Code
+        that an object calls cannot be replaced. An outer variable that it reads is set back for a
+        while, but a global one never is, since other threads and modules read that.
         """
         changed = {
             variable
@@ -42,20 +57,52 @@ class Snapshot:
             for variable, value in variables(f).items()
             if value is not old[variable] and (f in self._values or variable not in assigned(f))
         }
-        if not changed:
-            return tree
-        changed.update(*map(assigned, self._values))  # the copies must see each other's writes
-        held = [x for owner in self._objects for x in attributes(owner).values()]
-        hooks = [x for group in held if isinstance(group, OrderedDict) for x in group.values()]
-        for f in walk([*self._methods(), *filter(callable, held + hooks)], referents):
-            if isinstance(f, FunctionType) and (read := changed.intersection(variables(f))):
-                raise _cannot_restore(f"{f.__qualname__} reads {min(read)[1]!r}, which")
-        return _Copier(self._values, changed).copy(tree)
+        with contextlib.ExitStack() as stack:
+            if changed:
+                changed.update(*map(assigned, self._values))  # copies must see each other's writes
+                changed -= self._set_back(changed, stack)
+            yield _Copier(self._values, changed).copy(tree) if changed else tree
 
-    def _methods(self) -> set[FunctionType]:
-        """Those of the objects' methods that are reached only through the object."""
-        classes = {x if isinstance(x, type) else type(x) for x in self._objects}
-        return {f for cls in classes for f in _methods_of(cls) if f not in self._values}
+    def _set_back(self, changed: set[Variable], stack: contextlib.ExitStack) -> set[Variable]:
+        """Those of the variables that code behind an object reads, until `stack` closes."""
+        old = {variable: x for values in self._values.values() for variable, x in values.items()}
+        readers = {v: f for f in self._behind_objects() for v in changed.intersection(variables(f))}
+        for (place, name), f in readers.items():
+            what = f"{f.__qualname__} reads {name!r}, which"
+            if (place, name) not in old:  # it may be no more than a counter for a log
+                warnings.warn(
+                    f"remat: {what} has changed since the first run. If the result depends on it, "
+                    "the gradients are wrong: pass it as an argument.",
+                    stacklevel=1,
+                )
+            elif place == id(f.__globals__):
+                raise _cannot_restore(what)
+            else:
+                (cell,) = (cell for cell in f.__closure__ or () if id(cell) == place)
+                stack.callback(setattr, cell, "cell_contents", cell.cell_contents)
+                cell.cell_contents = old[place, name]
+        return set(readers)
+
+    def _behind_objects(self) -> list[FunctionType]:
+        """The functions that may run as a method, a hook or an attribute that some code names."""
+        names = set(_CALLED).union(*(words(f.__code__) for f in self._values))
+
+        def held(x: Any) -> list[Any]:
+            cls = x if isinstance(x, type) else type(x)
+            members = [(name, y) for name, y in _members(cls) if y not in self._values]
+            return [
+                y
+                for name, y in (*members, *attributes(x).items())
+                if name in names or name.startswith("__") or isinstance(y, OrderedDict)
+            ]
+
+        while True:
+            roots = [y for x in self._objects for y in held(x)]
+            reached = walk(roots, lambda x: [*referents(x), *held(x)])
+            found = [f for f in reached if isinstance(f, FunctionType)]
+            if not (more := set[str]().union(*(words(f.__code__) for f in found)) - names):
+                return found
+            names |= more
 
 
 def _nearby(x: Any) -> Iterable[Any]:
@@ -66,11 +113,15 @@ def _nearby(x: Any) -> Iterable[Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _methods_of(cls: type) -> list[FunctionType]:
-    """Without torch's own, which know nothing of the caller's variables."""
+def _members(cls: type) -> list[tuple[str, FunctionType]]:
+    """Its methods and properties, without torch's, which know nothing of the caller's variables."""
     own = [base for base in cls.__mro__ if not base.__module__.startswith("torch.")]
-    members = [getattr(x, "__func__", x) for base in own for x in vars(base).values()]
-    return [f for f in members if isinstance(f, FunctionType)]
+    members = [
+        (name, x.fget if isinstance(x, property) else getattr(x, "__func__", x))
+        for base in own
+        for name, x in vars(base).items()
+    ]
+    return [(name, f) for name, f in members if isinstance(f, FunctionType)]
 
 
 class _Copier:

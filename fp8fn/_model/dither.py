@@ -20,13 +20,18 @@ from fp8fn.kernels.formats import FORMATS
 _FP32_BITS, _FP16_BITS, _BF16_BITS, _FP8_BITS = 23, 10, 7, 3  # of the mantissa
 
 
-def dithered(name: str, weight: Tensor) -> Tensor:
+def dithered(name: str, weight: Tensor, *, maybe_fp8: bool = True) -> Tensor:
     """A copy of `weight`, moved within the rounding intervals of the format that its values fit.
 
-    Each move depends on `name` and the element's place alone. Zeros stay.
+    Each move depends on `name` and the element's place alone. Zeros stay. Values that are known
+    to have been stored in 16 bits are not taken for FP8, however coarse they are.
     """
     values = weight.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-    if weight.is_meta or (bits := _stored_bits(values)) is None or not _has_room(weight, bits):
+    if (
+        weight.is_meta
+        or (bits := _stored_bits(values, maybe_fp8)) is None
+        or not _has_room(weight, bits)
+    ):
         return weight.detach().clone()
     moved = _move_(name, values, bits).to(weight.dtype)
     return moved if weight.itemsize > 2 else moved.where(_is_within(moved, weight, bits), weight)
@@ -54,7 +59,7 @@ def warn_if_narrow(where: str, weights: Mapping[str, Tensor]) -> None:
         )
 
 
-def _stored_bits(values: Tensor) -> int | None:
+def _stored_bits(values: Tensor, maybe_fp8: bool) -> int | None:
     """The mantissa bits of the narrowest format that holds all of fp32 `values`, if any does."""
 
     def fit(bits: int) -> bool:
@@ -63,7 +68,7 @@ def _stored_bits(values: Tensor) -> int | None:
     if not fit(_BF16_BITS):
         return _FP16_BITS if fit(_FP16_BITS) else None
     # Values that are coarser still, such as all ones, were chosen and not rounded.
-    return _FP8_BITS if fit(_FP8_BITS) and not fit(1) else _BF16_BITS
+    return _FP8_BITS if maybe_fp8 and fit(_FP8_BITS) and not fit(1) else _BF16_BITS
 
 
 def _has_room(weight: Tensor, bits: int) -> bool:

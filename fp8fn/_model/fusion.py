@@ -18,19 +18,15 @@ from fp8fn.kernels.formats import SOURCE_DTYPES
 _NAMESPACES = {"torch", "nn", "functional", "F", "silu"}
 
 
-class NormConfig(NamedTuple):
-    """With `rounds_twice`, as in Llama, values are rounded before the weight is applied too."""
-
-    eps: float | None
-    rounds_twice: bool
-
-
 class FusedRmsNorm(Converted):
+    """With `fp8_rounds_twice`, as in Llama, values are rounded before the weight is applied too."""
+
     weight: Tensor
-    fp8_config: NormConfig
+    fp8_rounds_twice: bool
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Tensor:
-        x, weight, (eps, rounds_twice) = (*args, *kwargs.values())[0], self.weight, self.fp8_config
+        x, weight, rounds_twice = (*args, *kwargs.values())[0], self.weight, self.fp8_rounds_twice
+        eps: Any = self.variance_epsilon if rounds_twice else self.eps
         if eps is None and x.dtype == torch.float32:
             eps = torch.finfo(torch.float32).eps
         # For 16 bits, torch's own has a default eps and an autocast rule that vary by version.
@@ -48,18 +44,18 @@ class FusedRmsNorm(Converted):
         return super().forward(*args, **kwargs)
 
 
-def match_rms_norm(module: Any, selected: Selected) -> NormConfig | None:
-    """A norm with hooks is left alone: one could change its result unseen, through `.data`."""
+def match_rms_norm(module: Any, selected: Selected) -> bool | None:
+    """Whether it rounds twice. A norm with hooks is left alone: one could write through `.data`."""
     weight = getattr(module, "weight", None)
     if not isinstance(weight, nn.Parameter) or weight.ndim != 1 or not is_unchanged(module):
         return None
     if type(module).forward is nn.RMSNorm.forward:
-        return NormConfig(module.eps, rounds_twice=False)
-    return NormConfig(module.variance_epsilon, rounds_twice=True) if is_llama_norm(module) else None
+        return False
+    return True if is_llama_norm(module) else None
 
 
-def convert_rms_norm(module: nn.Module, config: NormConfig) -> None:
-    mix_in(module, FusedRmsNorm, fp8_config=config)
+def convert_rms_norm(module: nn.Module, rounds_twice: bool) -> None:
+    mix_in(module, FusedRmsNorm, fp8_rounds_twice=rounds_twice)
 
 
 class MlpConfig(NamedTuple):

@@ -10,7 +10,7 @@ from fp8fn._layers.mlp import apply_mlp
 from fp8fn._layers.weights import Weight
 from fp8fn._model.context import Converted, mix_in
 from fp8fn._model.huggingface.modules import is_conv1d, is_linear_forward
-from fp8fn._recipe import Recipe
+from fp8fn._recipe import Recipe, name_of
 from fp8fn.kernels.cast.specs import Casts
 
 HIGH_PRECISION = Recipe.named("none")
@@ -79,6 +79,10 @@ class Fp8Linear(Converted):
         if context.watcher is None:
             return y
         return context.watcher(self.fp8_config.name, input, weight.whole(), bias, y)
+
+    def extra_repr(self) -> str:
+        recipe = self.fp8_config.recipe
+        return f"{super().extra_repr()}, recipe={name_of(recipe) or 'custom'}".lstrip(", ")
 
     def gated_mlp(self, x: Tensor, up: "Fp8Linear", down: "Fp8Linear") -> Tensor:
         """`gated_mlp` with this layer as the gate."""

@@ -5,6 +5,7 @@ their `.grad`, and a hook on all optimizers advances them. They are neither para
 which would be clipped, sharded, broadcast or converted to another dtype.
 """
 
+import copy
 import functools
 import warnings
 import weakref
@@ -28,14 +29,19 @@ from fp8fn.kernels.scales import NON_FINITE_BIN
 
 _KEY = "fp8_state"  # in an optimizer's first parameter group, which distributed checkpoints keep
 
-# The modules that have delayed layers, with their process groups. All ranks have the same order.
-_modules = weakref.WeakKeyDictionary[nn.Module, dist.ProcessGroup | None]()
+# The modules that have delayed layers, in an order that all ranks share, and all such layers.
+_modules = weakref.WeakKeyDictionary[nn.Module, "ModuleState"]()
+_all_layers = weakref.WeakSet["DelayedLinear"]()
 
 
 class DelayedLinear(Movable, Fp8Linear):
     """A layer that holds its own state, `fp8_scales`, whose leaves are `fp8_inputs.bins`."""
 
     fp8_scales: dict[str, ScaleState]
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        _all_layers.add(self)
 
     def fp8_weight(self) -> Weight:
         weight = super().fp8_weight()
@@ -63,6 +69,7 @@ class DelayedLinear(Movable, Fp8Linear):
         own = tree_map(lambda x: x.detach().to(device, copy=True).requires_grad_(), scales)
         bins = linear_bins(where, name, recipe, own)
         vars(self).update(fp8_scales=own, fp8_inputs=self.fp8_inputs._replace(bins=bins))
+        _all_layers.add(self)
 
 
 def _holding(device: torch.device) -> torch.device:
@@ -80,13 +87,17 @@ class ModuleState:
     def __init__(self, module: nn.Module, group: dist.ProcessGroup | None, delayed: bool) -> None:
         # Weak, so that dropping the module frees its weights at once.
         self._module: Callable[[], Any] = weakref.ref(module)
-        self._options = group, delayed
+        self._group, self._delayed = group, delayed
+        self._idle: set[int] = set()  # the optimizers that have stepped since the last observation
         if delayed:
-            _modules[module] = group
+            _modules[module] = self
             _watch_optimizers()
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return ModuleState, (self._module(), *self._options)
+        return ModuleState, (self._module(), self._group if self._delayed else None, self._delayed)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ModuleState":
+        return ModuleState(copy.deepcopy(self._module(), memo), self._group, self._delayed)
 
     def state_dict(self) -> State:
         """A copy of the scale state, as `apply` and `to_module` take it."""
@@ -102,6 +113,7 @@ class ModuleState:
 
     def save_with(self, optimizer: Optimizer) -> None:
         """Make the optimizer's `state_dict` and `load_state_dict` carry the scale state too."""
+        optimizer = getattr(optimizer, "optimizer", optimizer)  # inside accelerate's wrapper
 
         def save(_: Optimizer, saved: dict[str, Any]) -> None:
             saved["param_groups"][0][_KEY] = self.state_dict()
@@ -115,6 +127,20 @@ class ModuleState:
         if self._layers():
             optimizer.register_state_dict_post_hook(save)
             optimizer.register_load_state_dict_post_hook(load)
+
+    def _after_step(self, optimizer: Optimizer) -> None:
+        trained = {id(param) for param in self._module().parameters() if param.requires_grad}
+        own = [x for each in optimizer.param_groups for x in each["params"] if id(x) in trained]
+        if trained and not own:
+            return
+        if _has_observations(layers := self._layers()):
+            self._idle.clear()
+            # GradScaler tells a fused optimizer of an overflow, and skips any other's step itself.
+            _advance(layers, self._group, getattr(optimizer, "found_inf", None))
+        elif any(param.grad is not None for param in own):  # once is normal for a second optimizer
+            if id(optimizer) in self._idle:
+                _warn("gradients came without observations. Use .backward() without inputs=.")
+            self._idle.add(id(optimizer))
 
     def _layers(self) -> list[DelayedLinear]:
         if (module := self._module()) is None:
@@ -132,13 +158,24 @@ def _watch_optimizers() -> None:
     register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
 
 
-def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    for module, group in list(_modules.items()):
-        trained = {id(param) for param in module.parameters() if param.requires_grad}
-        stepped = (id(param) for each in optimizer.param_groups for param in each["params"])
-        if not trained or not trained.isdisjoint(stepped):
-            # GradScaler tells a fused optimizer of an overflow, and skips any other's step itself.
-            _advance(_layers(module), group, getattr(optimizer, "found_inf", None))
+def _after_step(optimizer: Optimizer, *arguments: Any) -> None:
+    # A state that was loaded without `save_with` would go stale in later checkpoints.
+    optimizer.param_groups[0].pop(_KEY, None)
+    for _, state in (modules := list(_modules.items())):
+        state._after_step(optimizer)
+    if waiting := [x for x in _all_layers if _has_observations([x])]:
+        held = {layer for module, _ in modules for layer in _layers(module)}
+        stepped = {id(param) for each in optimizer.param_groups for param in each["params"]}
+        if any(x not in held and not stepped.isdisjoint(map(id, x.parameters())) for x in waiting):
+            _warn("its module is gone. Keep or copy all that to_module returned, not a part.")
+
+
+def _warn(why: str) -> None:
+    warnings.warn(f"The delayed scale state is not advancing: {why}", stacklevel=1)
+
+
+def _has_observations(layers: list[DelayedLinear]) -> bool:
+    return any(x.grad is not None for x in _leaves(layers))
 
 
 def _advance(
@@ -146,8 +183,6 @@ def _advance(
 ) -> None:
     """`update_state` with the observations of all ranks, unless one of those is not finite."""
     leaves = _leaves(layers)
-    if all(x.grad is None for x in leaves):  # as after another optimizer of the same module
-        return
     device = layers[0].fp8_device()
     counts = torch.stack(
         [(torch.zeros_like(x) if x.grad is None else x.grad).to(device) for x in leaves]

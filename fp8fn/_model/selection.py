@@ -11,7 +11,7 @@ from torch import nn
 
 from fp8fn._checks import nearest, some
 from fp8fn._model.huggingface.modules import check_no_checkpointing
-from fp8fn._model.linear import LinearConfig, is_linear, obstacle
+from fp8fn._model.linear import Fp8Linear, LinearConfig, is_linear, obstacle
 from fp8fn._names import is_inside
 from fp8fn._recipe import Recipe, quantizes, resolve
 
@@ -61,6 +61,8 @@ def select(
 ) -> Selection:
     if not isinstance(module, nn.Module):
         raise TypeError(f"transform: module must be an nn.Module, not {type(module).__name__}.")
+    if any(isinstance(part, Fp8Linear) for part in module.modules()):
+        raise ValueError("transform: this module comes from to_module. Transform the original.")
     check_no_checkpointing(module)
     linears = {name: m for name, m in module.named_modules() if is_linear(m)}
     recipes, left_out = _recipes(module, recipe, linears), _left_out(module, skip, linears)

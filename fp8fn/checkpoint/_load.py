@@ -1,5 +1,6 @@
 """Reading a checkpoint, on any mesh."""
 
+from collections.abc import Container
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from fp8fn.checkpoint import _files, _manifest
 from fp8fn.checkpoint._leaves import NamedLeaves
 from fp8fn.checkpoint._manifest import Json, StrPath
 from fp8fn.checkpoint._ranks import Ranks
+from fp8fn.checkpoint._regrid import regrids
 from fp8fn.parallel._sharding.shard import region
 
 Tree = TypeVar("Tree")
@@ -49,8 +51,16 @@ def load(
 
     def read() -> Tree:
         flat = NamedLeaves("load", "like", like, specs, ranks.axes)
-        _check_fit(path, flat, manifest["leaves"], partial)
-        return flat.rebuild(manifest["leaves"], _read(path, manifest, flat, ranks.device))
+        saved = dict(manifest["leaves"])
+        for regrid in (others := regrids(flat.records, saved)).values():
+            saved |= regrid.records(saved)
+        _check_fit(path, flat, saved, partial)
+        tensors = _read(path, manifest, flat, ranks.device, whole=others)
+        for name, regrid in others.items():
+            scales = regrid.scales(tensors[name])
+            mine = region(scales.shape, flat.tensors[name].layout)
+            tensors[name] = scales[tuple(slice(at, at + n) for at, n in mine)].contiguous().clone()
+        return flat.rebuild(saved, tensors)
 
     return ranks.each(read)
 
@@ -93,14 +103,16 @@ def _differences(flat: NamedLeaves, saved: dict[str, Json]) -> list[str]:
     return found
 
 
-def _read(path: Path, manifest: Json, flat: NamedLeaves, device: torch.device) -> dict[str, Tensor]:
-    """This rank's shards. Each file is opened once, and only for the shards that overlap them."""
+def _read(
+    path: Path, manifest: Json, flat: NamedLeaves, device: torch.device, whole: Container[str]
+) -> dict[str, Tensor]:
+    """This rank's shards, or tensors that are wanted `whole`. Each file is opened at most once."""
     tensors = {}
     checksums: dict[str, dict[str, int]] = {}
     copies: dict[tuple[str, str], tuple[Index, Index]] = {}
     for name, leaf in flat.tensors.items():
         like, record = leaf.tensor, manifest["leaves"][name]
-        mine = region(record["shape"], leaf.layout)
+        mine = region(record["shape"], ((),) * like.ndim if name in whole else leaf.layout)
         tensors[name] = torch.empty(
             [n for _, n in mine], dtype=like.dtype, device=device if like.is_meta else like.device
         )

@@ -52,7 +52,7 @@ def from_pretrained(
     `quantize_frozen` would take are then quantized as they are read, or stay as they are in FP8
     files. The results are on `device`, by default the mesh's or the CPU.
 
-    A rank holds its shards and one full tensor at most, and nothing is sent.
+    A rank holds its shards and works on one full tensor at a time, and nothing is sent.
     """
     if not isinstance(quantize, Transformed | None):
         raise TypeError(
@@ -71,8 +71,14 @@ def from_pretrained(
             stacklevel=2,
         )
     casts = {} if quantize is None else quantize._frozen_casts()
+    if quantize is not None and casts.keys().isdisjoint(params):
+        raise ValueError(
+            f"{WHERE}: quantize has no frozen FP8 layer among this module's. Freeze the weights "
+            "with requires_grad_(False), and then transform this same module."
+        )
     moved = linear_weights(module) if dither else {}
-    warn_if_narrow(WHERE, {name: x for name, x in moved.items() if not entries[name][0].scale})
+    if not any(entries[name][0].scale for name in moved):  # FP8 has room within 16 bits
+        warn_if_narrow(WHERE, moved)
 
     def load(name: str, dtype: torch.dtype) -> Any:
         full = _read(name, entries[name], dtype)
@@ -83,7 +89,7 @@ def from_pretrained(
         if isinstance(full, Quantized):
             full = dithered_fp8(name, full, dtype) if name in moved else dequantize(full, dtype)
         elif name in moved:
-            full = dithered(name, full.to(sharder.device, dtype))
+            full = dithered(name, full.to(sharder.device, dtype), maybe_fp8=full.itemsize > 2)
         return sharder.shard(name, full, dtype)
 
     shards = {name: load(name, x.dtype) for name, x in wanted.items()}

@@ -40,7 +40,11 @@ class Entry(NamedTuple):
 
     def read_quantized(self) -> Quantized:
         assert self.scale is not None
-        data, scale = self.read(), self.scale.read().float()
+        data, scale = self.read(), self.scale.read()
+        scale = scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale  # MX
+        if not scale.is_floating_point():
+            raise ValueError(f"{WHERE}: the scales of {self.key!r} are {scale.dtype}, not floats.")
+        scale = scale.float()
         carrier = torch.zeros((), device=data.device).expand(data.shape)
         if scale.numel() == 1:
             return Quantized(data, scale.reshape(()), carrier)

@@ -137,7 +137,9 @@ def _conclude(found: costs.Estimate, tokens: int) -> None:
     usable = f"{size(gpu.memory * gpu.usable_memory)} usable of {size(gpu.memory)}"
     fit = "fits" if found.fits else "does not fit"
     advice = (
-        "" if found.fits else " Try --remat, --optimizer compact, a smaller batch, or more ranks."
+        ""
+        if found.fits
+        else " A smaller batch, more ranks, --remat and --optimizer compact each save memory."
     )
     say(
         f"\nPredicted speed-up over bf16: {found.speedup:.2f}, "

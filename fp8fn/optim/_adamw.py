@@ -90,7 +90,7 @@ class _AdamW:
         donate: bool = False,
     ) -> tuple[Any, dict[str, Any]]:
         keys = ("step", "mean", "square")
-        _optimizer.check_update("adamw", opt_state, keys, grad_factor=grad_factor)
+        _optimizer.check_update("adamw", opt_state, keys, grad_factor=grad_factor, skip=skip)
         moments = {f"opt_state['{name}']": opt_state[name] for name in ("mean", "square")}
         rows, rebuild = floats("adamw", {"params": params, "grads": grads, **moments})
         for param, _, mean, square in rows:

@@ -49,7 +49,8 @@ def names_of(params: Any) -> tuple[str, ...]:
 def narrowest(where: str, names: tuple[str, ...], globs: tuple[str, ...]) -> tuple[int, ...]:
     """For each name, the index of the glob that matches it and the fewest others, or -1.
 
-    A glob that matches a module, as "lm_head" does, matches the parameters in it.
+    A glob that matches a module, as "lm_head" does, matches the parameters in it. Of equals the
+    last wins, but never "*", as for the recipes of `transform`.
     """
     return _narrowest(where, names, globs)
 
@@ -62,11 +63,12 @@ def _narrowest(where: str, names: tuple[str, ...], globs: tuple[str, ...]) -> tu
         for glob in globs
     ]
     chosen: dict[int, int] = {}
-    for index, found in sorted(enumerate(matches), key=lambda pair: len(pair[1])):
+    for index in sorted(range(len(globs)), key=lambda i: (len(matches[i]), globs[i] == "*", -i)):
+        found = matches[index]
         if not found:
             raise ValueError(
-                f"{where}: the glob {globs[index]!r} matches no parameter. Globs match whole "
-                f"names, and the nearest are {nearest(globs[index], names) or 'none'}."
+                f"{where}: the glob {globs[index]!r} matches no parameter that it was given. Globs "
+                f"match whole names, and the nearest are {nearest(globs[index], names) or 'none'}."
             )
         chosen = dict.fromkeys(found, index) | chosen
     return tuple(chosen.get(i, -1) for i in range(len(names)))

@@ -21,7 +21,7 @@ from fp8fn.optim._donation import check_donation
 from fp8fn.optim._globs import Decay, Decayed, as_decayed, names_of, which_decay
 from fp8fn.optim._optimizer import Optimizer, Rate
 from fp8fn.parallel._comm.mesh import axes_of
-from fp8fn.parallel._sharding.matrices import Hop, hops_for, map_matrices, rounds
+from fp8fn.parallel._sharding.matrices import Exchange, exchanges_for, map_matrices, rounds
 from fp8fn.parallel._sharding.shard import region, whole_shapes
 from fp8fn.parallel._sharding.specs import P, ShardedLeaf, match, only_for
 
@@ -129,7 +129,7 @@ class _Muon:
         rate = _optimizer.rate_at(self.lr, step)
         decays = which_decay("muon", self.decay, params, [row[0] for row in rows])
         new_params, new_momenta = {}, {}
-        for indices, hops in self._rounds(params, rows, shapes):
+        for indices, exchanges in self._rounds(params, rows, shapes):
             directions = []
             for i in indices:
                 _, grad, old = rows[i]
@@ -140,7 +140,9 @@ class _Muon:
                     (grad.lerp(new, self.momentum) if self.nesterov else new).bfloat16()
                 )
                 new_momenta[i] = settle(old, new, skip, donate)
-            for i, x in zip(indices, _orthogonalize(directions, hops, self.iteration), strict=True):
+            for i, x in zip(
+                indices, _orthogonalize(directions, exchanges, self.iteration), strict=True
+            ):
                 old = rows[i][0]
                 new = old.detach().to(new_momenta[i].dtype)
                 new = new * (1 - rate * self.weight_decay) if decays[i] else new
@@ -170,7 +172,7 @@ class _Muon:
 
     def _rounds(
         self, params: Any, rows: Sequence[Sequence[Tensor]], shapes: Sequence[Any]
-    ) -> list[tuple[list[int], tuple[Hop, ...]]]:
+    ) -> list[tuple[list[int], tuple[Exchange, ...]]]:
         """The parameters that are orthogonalised together, and their way to whole matrices."""
         if self.mesh is None:
             for name, row, shape in zip(names_of(params), rows, shapes, strict=True):
@@ -180,7 +182,7 @@ class _Muon:
         for i, leaf in found:
             shape = tuple([int(n) for n in shapes[i]])
             _check_shard(leaf.path, leaf.tensor, shape, [n for _, n in region(shape, leaf.layout)])
-            keys.append(((shape, leaf.layout), hops_for(shape, leaf.layout, axes)))
+            keys.append(((shape, leaf.layout), exchanges_for(shape, leaf.layout, axes)))
         return [([found[n][0] for n in group], keys[group[0]][1]) for group in rounds(keys)]
 
 
@@ -193,5 +195,7 @@ def _check_shard(name: str, param: Tensor, whole: Sequence[int], shard: Sequence
 
 
 @in_graph
-def _orthogonalize(shards: list[Tensor], hops: Sequence[Hop], how: NewtonSchulz) -> list[Tensor]:
-    return map_matrices(how.orthogonalize, shards, hops)
+def _orthogonalize(
+    shards: list[Tensor], exchanges: Sequence[Exchange], how: NewtonSchulz
+) -> list[Tensor]:
+    return map_matrices(how.orthogonalize, shards, exchanges)

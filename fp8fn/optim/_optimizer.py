@@ -61,6 +61,8 @@ def check_update(where: str, opt_state: Any, keys: Sequence[str], **scalars: Any
             f"{where}: opt_state must be a dict of {', '.join([repr(key) for key in keys])}, from "
             "init. The call is update(params, grads, opt_state)."
         )
+    if not isinstance(scalars.get("skip"), (Tensor, type(None))):
+        raise TypeError(f"{where}: skip must be a tensor, such as ~norm.isfinite(), or None.")
     for name, x in scalars.items():
         if isinstance(x, Tensor) and x.ndim != 0:
             raise ValueError(f"{where}: {name} must be a scalar, not {list(x.shape)}.")

@@ -18,7 +18,8 @@ def partition(optimizers: Mapping[Any, Optimizer]) -> Optimizer:
     """An optimizer that gives each parameter to the one whose glob matches its name.
 
     A key is a glob or a tuple of globs. Where several match, the one that matches the fewest
-    parameters wins, so "*" takes the rest. Each parameter needs a glob, and each glob a parameter.
+    parameters wins, and of equals the last. So "*" takes the rest. Each parameter needs a glob, and
+    each glob a parameter.
 
     The state has that of each optimizer under its first glob. An optimizer sees the whole tree,
     with `()` in place of the others' parameters, and gets the options of `update`.

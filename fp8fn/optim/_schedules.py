@@ -16,13 +16,13 @@ def warmup_cosine(peak: float, warmup: int, steps: int, *, end: float = 0.0) -> 
     tensor([0.0000, 0.5000, 1.0000, 0.8536, 0.5000, 0.1464, 0.0000, 0.0000])
     """
     _check("warmup_cosine", peak, end, warmup, steps)
-    return _Schedule(peak, end, warmup, steps, steps - warmup, cosine=True)
+    return _WarmupAndDecay(peak, end, warmup, steps, steps - warmup, cosine=True)
 
 
 def warmup_linear(peak: float, warmup: int, steps: int, *, end: float = 0.0) -> Schedule:
     """From 0 up to `peak` at step `warmup`, and in a straight line down to `end` at `steps`."""
     _check("warmup_linear", peak, end, warmup, steps)
-    return _Schedule(peak, end, warmup, steps, steps - warmup)
+    return _WarmupAndDecay(peak, end, warmup, steps, steps - warmup)
 
 
 def warmup_stable_decay(
@@ -34,11 +34,11 @@ def warmup_stable_decay(
     tensor([0.0000, 1.0000, 1.0000, 1.0000, 1.0000, 0.5000, 0.0000])
     """
     _check("warmup_stable_decay", peak, end, warmup, steps, decay)
-    return _Schedule(peak, end, warmup, steps, decay)
+    return _WarmupAndDecay(peak, end, warmup, steps, decay)
 
 
 @dataclass(frozen=True)
-class _Schedule:
+class _WarmupAndDecay:
     """Unlike a closure, it can be pickled."""
 
     peak: float

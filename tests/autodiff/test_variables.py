@@ -75,16 +75,41 @@ def test_function_among_the_arguments_sees_its_variable_as_it_was():
 @pytest.mark.parametrize(
     "source",
     [
-        "class A(nn.Module):\n def forward(self, x): return x * k\nf = nn.Sequential(A())",
+        "class A:\n p = property(lambda self: k)\na = A()\nf = lambda x: x * a.p + k",
+        "class A:\n def g(self, x): return x * k\na = A()\na.b = A()\nf = lambda x: a.b.g(x) + k",
+        "g = functools.cache(lambda: k)\nf = lambda x: x * g() + k",
         "class A:\n def scale(self, x): return x * k\na = A()\nf = lambda x: a.scale(x) + k",
         "m = nn.Identity()\nm.register_forward_hook(lambda *a: a[2] * k)\nf = lambda x: m(x) + k",
         "steps = {lambda x: x * k}\nf = lambda x: [*steps][0](x)",
     ],
-    ids=["forward", "method", "hook", "set"],
+    ids=["property", "nested", "cached", "method", "hook", "set"],
 )
 def test_code_that_cannot_be_given_the_old_value_raises(source):
     with pytest.raises(ValueError, match="has changed since the first run"):
         run_script(source)
+
+
+def test_method_that_nothing_calls_may_read_the_variable():
+    source = "class A:\n def go(self, x): return x * k\n def log(self): print(k)\nf = A().go"
+    assert run_script(source)["start"].grad == 6
+
+
+def test_forward_that_alone_reads_the_variable_gets_a_warning():
+    source = "class A(nn.Module):\n def forward(self, x): return x * (2 if k else 2)\nf = A()"
+    with pytest.warns(UserWarning, match="A.forward reads 'k', which has changed"):
+        assert run_script(source)["start"].grad == 8
+
+
+def test_method_sees_an_outer_variable_as_it_was():
+    class Factor:
+        value = property(lambda self: k)
+
+    factor, x = Factor(), torch.tensor(1.0, requires_grad=True)
+    y = x
+    for k in (2, 3):
+        y = remat(lambda y: y * k * factor.value)(y)  # noqa: B023
+    y.backward()
+    assert (x.grad, k) == (36, 3)
 
 
 def test_module_may_count_its_calls():

@@ -93,11 +93,28 @@ def test_ranks_keep_their_shards_of_fp8_files_as_they_are(mesh, format, tmp_path
     assert_same(loss, single.apply(whole, {}, tokens, labels=tokens).loss, 1e-3)
 
 
+def test_scales_in_bytes_are_exponents(tmp_path):
+    data, exponents = torch.randn(4, 8).to(torch.float8_e4m3fn), torch.arange(120, 124)[:, None]
+    save_file({"weight": data, "weight_scale_inv": exponents.byte()}, tmp_path / "w.safetensors")
+    params, _ = from_pretrained(torch.nn.Linear(8, 4, bias=False), tmp_path)
+    assert_same(params["weight"], data.float() * 2.0 ** (exponents - 127))
+
+
+def test_coarse_values_in_a_bf16_file_round_back_to_bf16(tmp_path):
+    weight = torch.randint(-8, 8, (16, 16)).bfloat16() / 64
+    save_file({"weight": weight}, tmp_path / "w.safetensors")
+    params, _ = from_pretrained(torch.nn.Linear(16, 16, bias=False), tmp_path, dither=True)
+    assert_same(params["weight"].bfloat16(), weight)
+    assert not torch.equal(params["weight"], weight.float())
+
+
 def test_misuse_is_named(tmp_path):
     module = llama()
     stored, _ = exported(tmp_path, module, "fine-grained")
     with pytest.raises(TypeError, match="quantize must be the result of transform"):
         from_pretrained(module, tmp_path, quantize=True)
+    with pytest.raises(ValueError, match="quantize has no frozen FP8 layer"):
+        from_pretrained(module, tmp_path, quantize=fp8fn.transform(module))
     save_file(stored | {f"{UP}_scale_inv": torch.ones(2, 2)}, tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match=r"its scales are \[2, 2\]"):
         from_pretrained(module, tmp_path)

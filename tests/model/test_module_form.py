@@ -442,6 +442,23 @@ def test_params_and_state_that_do_not_fit_are_refused():
         module.fp8_state.load_state_dict({"0": state["0"]["input"]})
 
 
+def test_it_follows_later_settings_of_the_config_and_the_norms():
+    plain, tokens = tiny_llama(), torch.randint(32, (2, 8))
+    mask = torch.tensor([[1] * 8, [1] * 5 + [0] * 3])
+    module = fp8fn.transform(plain, {"*": "none", "lm_head": "rowwise"}).to_module()
+    for each in (plain, module):
+        each.config.is_causal, each.model.norm.variance_epsilon = False, 1.0
+    ours, theirs = (each.model(tokens, attention_mask=mask)[0] for each in (module, plain))
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_it_shows_its_recipes_and_is_not_transformed_again():
+    module = fp8fn.transform(nn.Sequential(nn.Linear(4, 4)), "mxfp8").to_module()
+    assert "recipe=mxfp8" in repr(module)
+    with pytest.raises(ValueError, match="comes from to_module"):
+        fp8fn.transform(module, "none")
+
+
 def test_a_parallelized_model_is_refused():
     model = fp8fn.parallel.parallelize(tiny_llama(), fp8fn.parallel.make_mesh(dp=1))
     with pytest.raises(NotImplementedError, match="fully_shard"):

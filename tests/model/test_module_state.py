@@ -1,5 +1,6 @@
 """The module form's delayed scaling in other people's loops, against the pure training step."""
 
+import copy
 import io
 
 import accelerate
@@ -109,6 +110,31 @@ def test_two_optimizers_of_one_module_make_one_step():
         train(module, optimizers[0], [parts])
         train(module, optimizers[1], [[]])
     assert_same(outcome(module), pure_training(model, STEPS))
+
+
+def test_gradients_without_observations_warn():
+    module, optimizer = start(small())
+    square(module, *inputs(1)).backward(inputs=list(module.parameters()))
+    optimizer.step()
+    with pytest.warns(UserWarning, match="not advancing: gradients came without"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("take", [lambda part: part, copy.deepcopy], ids=["kept", "copied"])
+def test_a_part_without_its_module_warns(take):
+    part = take(small().to_module()[0])
+    square(part, *inputs(1)).backward()
+    with pytest.warns(UserWarning, match="not advancing: its module is gone"):
+        torch.optim.SGD(part.parameters()).step()
+
+
+def test_a_state_that_was_loaded_but_not_restored_is_not_saved_again():
+    module, optimizer = start(small())
+    module.fp8_state.save_with(optimizer)
+    saved, (module, unaware) = optimizer.state_dict(), start(small())
+    unaware.load_state_dict(saved)
+    train(module, unaware, [inputs(1)])
+    assert "fp8_state" not in unaware.state_dict()["param_groups"][0]
 
 
 def test_a_frozen_module_advances_with_the_optimizer_of_its_input():
@@ -289,7 +315,7 @@ def test_ranks_in_separate_groups_keep_separate_states():
     def run():
         model, steps = small(), [[parts[dist.get_rank()]] for parts in STEPS]
         group = mesh_of(dp=1, tp=2)["dp"].get_group()
-        module = model.to_module(state=model.init_state(history=4), group=group)
+        module = copy.deepcopy(model.to_module(state=model.init_state(history=4), group=group))
         train(module, torch.optim.SGD(module.parameters(), lr=0.125), steps)
         assert_same(outcome(module), pure_training(model, steps))
 

@@ -88,6 +88,12 @@ def test_memory_that_two_optimizers_share_is_refused_before_either_writes():
     assert_same(params, before)
 
 
+def test_the_last_of_equal_globs_wins_unless_it_takes_the_rest():
+    optimizer = optim.partition({glob: optim.adamw() for glob in ("a*", "*b", "*")})
+    opt_state = optimizer.init({"ab": torch.ones(1)})
+    assert [key for key, own in opt_state.items() if optree.tree_leaves(own["mean"])] == ["*b"]
+
+
 def test_takes_an_optimizer_of_ones_own():
     sgd = optim.Optimizer(lambda _: (), lambda p, g, s: (optree.tree_map(torch.sub, p, g), s))
     optimizer, params = optim.partition({"*": sgd, "embed": optim.adamw(0.0)}), tree()

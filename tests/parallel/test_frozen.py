@@ -52,16 +52,19 @@ def test_shards_hold_the_values_of_one_process_and_survive_a_checkpoint(mesh, tm
         model = parallelize(module, mesh, recipe, skip="lm_head")
         base = split(model)[1]
         specs = {name: model.specs[name] for name in base}
-        expected = values(split(fp8fn.transform(module, recipe, skip="lm_head"))[1])
-        assert_same(unshard(values(base), specs, mesh), expected)
+        whole = split(fp8fn.transform(module, recipe, skip="lm_head"))[1]
+        assert_same(unshard(values(base), specs, mesh), values(whole))
         checkpoint.save(tmp_path / recipe, base, specs, mesh)
         assert_same(checkpoint.load(tmp_path / recipe, base, specs, mesh), base)
+        assert_same(checkpoint.load(tmp_path / recipe, whole), whole)
+        checkpoint.save(tmp_path / "whole" / recipe, whole, P(), mesh)
+        assert_same(checkpoint.load(tmp_path / "whole" / recipe, base, specs, mesh), base)
 
 
 @pytest.mark.parametrize("recipe", ["rowwise", "delayed", "blockwise"])
 @every_rank(*MESHES)
 def test_gradients_are_those_of_weights_that_hold_the_same_values(mesh, recipe):
-    module, data = with_frozen_matrices(heads=(6, 1)), batch()
+    module, data = with_frozen_matrices(heads=(6, 1)), batch(6)
     model = parallelize(module, mesh, recipe, skip="lm_head", remat="model.layers")
     ours = gradients(model, *data)
     for name, x in values(split(fp8fn.transform(module, recipe, skip="lm_head"))[1]).items():
@@ -73,6 +76,13 @@ def test_gradients_are_those_of_weights_that_hold_the_same_values(mesh, recipe):
     value, grads = fp8fn.value_and_grad(loss)(*params, *shard(data, plain.batch_spec, mesh))
     grads = unshard(grads, plain.specs, mesh)
     assert_same(ours, (value, {name: grads[name] for name in ours[1]}), 1e-3)
+
+
+def test_scales_that_differ_within_a_block_do_not_load_into_it(tmp_path):
+    x = torch.randn(8, 8)
+    checkpoint.save(tmp_path / "saved", fp8fn.quantize(x, block=(2, 4)))
+    with pytest.raises(ValueError, match=r"block \[4, 4\] but was saved with \[2, 4\]"):
+        checkpoint.load(tmp_path / "saved", fp8fn.quantize(x, block=(4, 4)))
 
 
 @every_rank({"dp": 2})

@@ -57,6 +57,28 @@ def test_column_and_row_layers_under_every_recipe(mesh, style, sequence_parallel
             assert_same(fp8fn.update_state(state, observed), fp8fn.update_state(state, seen(state)))
 
 
+@pytest.mark.parametrize("style", ["column", "row"])
+@every_rank({"tp": 2}, {"dp": 2})
+def test_exact_scales_of_a_ranks_own_are_as_accurate_as_one_process(mesh, style):
+    x, weight, g = operands()
+    exact, features = oracle.linear(x, weight, g, "none"), P(None, None, "tp")
+    on_tp = {"column": (P(), features), "row": (features, P())}[style]
+    plan = {"0": style} if "tp" in mesh.mesh_dim_names else None
+    in_spec, out_spec = on_tp if plan else (P("dp"), P("dp"))
+    for recipe in ("rowwise_exact", "blockwise_exact"):
+        model = parallelize(nn.Sequential(nn.Linear(150, 140, bias=False)), mesh, recipe, plan=plan)
+
+        def body(x, params, model=model):
+            return model.apply(params, {}, x)
+
+        y, grad_x, grads = run(
+            body, mesh, (in_spec, model.specs), out_spec, (x, {"0.weight": weight}), g
+        )
+        alone = map(error, oracle.linear(x, weight, g, recipe), exact)
+        ours = map(error, (y, grad_x, grads["0.weight"]), exact)
+        assert list(ours) == pytest.approx(list(alone), rel=0.1), recipe
+
+
 @every_rank({"tp": 2})
 def test_recipes_whose_casts_cannot_be_reused_send_high_precision(mesh):
     x, weight, g = operands(batch=1, tokens=8, k=16, n=16)

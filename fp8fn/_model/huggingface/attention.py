@@ -131,6 +131,7 @@ def _in_place_of_a_mask(decoder: Any, args: Any, kwargs: dict[str, Any]) -> dict
         or len(args) > 1
         or not (isinstance(x, Tensor) and x.ndim == ndim and x.numel())
         or kwargs.get("is_causal") is not None
+        or not getattr(config, "is_causal", True)
         or unknown_option(kwargs, HARMLESS | _INPUTS)  # such as a cache
         or (decoder.training and (dropout or decoder.gradient_checkpointing))
         or not flash_is_enabled()  # as for second derivatives, which only the math kernel has

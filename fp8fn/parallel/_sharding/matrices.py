@@ -13,7 +13,7 @@ from fp8fn.parallel._sharding.shard import region
 from fp8fn.parallel._sharding.specs import Layout, replicated_axes
 
 
-class Hop(NamedTuple):
+class Exchange(NamedTuple):
     """An axis whose ranks share out a stack of matrices. It shards `dim` of `size`, or none."""
 
     axis: Axis
@@ -21,44 +21,44 @@ class Hop(NamedTuple):
     size: int = 0
 
 
-def hops_for(shape: Sequence[int], layout: Layout, axes: list[Axis]) -> tuple[Hop, ...]:
+def exchanges_for(shape: Sequence[int], layout: Layout, axes: list[Axis]) -> tuple[Exchange, ...]:
     """The way from the shards of a tensor [..., rows, columns] of this whole shape to matrices.
 
     An axis that shards a leading dim is no part of it: its ranks have different matrices already.
     """
-    hops = [Hop(axis) for axis in replicated_axes(layout, axes)]
+    exchanges = [Exchange(axis) for axis in replicated_axes(layout, axes)]
     for dim, size, nested in zip((1, 2), shape[-2:], layout[-2:], strict=True):
         for depth in reversed(range(len(nested))):
-            hops.append(Hop(nested[depth], dim, region([size], (nested[:depth],))[0][1]))
-    return tuple([hop for hop in hops if hop.axis.size > 1])
+            exchanges.append(Exchange(nested[depth], dim, region([size], (nested[:depth],))[0][1]))
+    return tuple([exchange for exchange in exchanges if exchange.axis.size > 1])
 
 
-def rounds(keys: Sequence[tuple[Any, tuple[Hop, ...]]]) -> list[list[int]]:
-    """The indices of tensors with these shapes and hops, in groups that give each rank one."""
+def rounds(keys: Sequence[tuple[Any, tuple[Exchange, ...]]]) -> list[list[int]]:
+    """The indices of tensors with these shapes and exchanges, in groups that give each rank one."""
     alike: dict[Any, list[int]] = {}
     for index, key in enumerate(keys):
         alike.setdefault(key, []).append(index)
     groups = []
-    for (_, hops), indices in alike.items():
-        ranks = math.prod([hop.axis.size for hop in hops])
+    for (_, exchanges), indices in alike.items():
+        ranks = math.prod([exchange.axis.size for exchange in exchanges])
         groups += [indices[start : start + ranks] for start in range(0, len(indices), ranks)]
     return groups
 
 
 def map_matrices(
-    f: Callable[[Tensor], Tensor], shards: Sequence[Tensor], hops: Sequence[Hop]
+    f: Callable[[Tensor], Tensor], shards: Sequence[Tensor], exchanges: Sequence[Exchange]
 ) -> list[Tensor]:
     """The shards of `f` of the whole tensors of one round. `f` takes a stack of matrices."""
     stack = shards[0].unsqueeze(0) if len(shards) == 1 else torch.stack(list(shards))
-    return list(_map(f, stack.flatten(0, -3), hops).reshape(stack.shape).unbind())
+    return list(_map(f, stack.flatten(0, -3), exchanges).reshape(stack.shape).unbind())
 
 
-def _map(f: Callable[[Tensor], Tensor], stack: Tensor, hops: Sequence[Hop]) -> Tensor:
-    if len(stack) == 0:  # and so it is on all the ranks that the remaining hops reach
+def _map(f: Callable[[Tensor], Tensor], stack: Tensor, exchanges: Sequence[Exchange]) -> Tensor:
+    if len(stack) == 0:  # and so it is on all the ranks that the remaining exchanges reach
         return stack
-    if not hops:
+    if not exchanges:
         return f(stack)
-    (axis, dim, size), *rest = hops
+    (axis, dim, size), *rest = exchanges
     share = Sharding(axis, 0, len(stack))
     if dim is None:
         return wire.gather(_map(f, stack.narrow(0, share.start, share.length), rest), share)
