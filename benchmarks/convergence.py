@@ -13,6 +13,7 @@ import dataclasses
 import functools
 import json
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,7 +39,7 @@ EXACT_RECIPES = ["rowwise_exact", "blockwise_exact"]
 # A run named "rowwise+dither+unfused" is rowwise with those changes.
 CHANGES = {
     "dither": "the first weights are dithered",
-    "suggested": "the layers that numerics.report singles out stay in high precision",
+    "half": "the half of the layers with more loss noise have their forward in high precision",
     "compact": "compact AdamW, on bf16 parameters",
     "muon": "Muon for the matrices in the blocks",
     "nudged": "the first weights are rounded to bf16",
@@ -46,7 +47,6 @@ CHANGES = {
     "forward": "only the forward matmul is in FP8",
     "backward": "only the two backward matmuls are in FP8",
 }
-MAX_LOSS_NOISE = 0.004  # of a layer that "suggested" leaves in FP8
 COSINE_STEPS = 15  # of seed 0 in fine-tuning, whose gradients are compared with those in fp32
 
 
@@ -76,7 +76,7 @@ FINETUNE = Task(
 CHAT = dataclasses.replace(FINETUNE, model="HuggingFaceTB/SmolLM2-135M-Instruct")
 
 # Each task's settings, and its default runs and seeds.
-TUNINGS = ["none", "rowwise", "rowwise+dither", "blockwise_exact+dither+suggested"]
+TUNINGS = ["none", "rowwise", "blockwise_exact+dither", "blockwise_exact+dither+half"]
 TASKS = {
     "pretrain": (PRETRAIN, [*RECIPES, "none+compact"], [0, 1, 2]),
     "finetune": (FINETUNE, TUNINGS, [0, 1, 2]),
@@ -129,7 +129,7 @@ class Trainer:
         if "backward" in changes:
             recipe = dataclasses.replace(recipe, forward=None)
         model = fp8fn.transform(module, recipe, skip=head, fuse="unfused" not in changes)
-        if "suggested" not in changes:
+        if "half" not in changes:
             return model
         (tokens, labels, _), (params, _) = self.data(0)[0][0], self.source.init(0, dither=True)
         report = numerics.report(
@@ -137,7 +137,11 @@ class Trainer:
             loss=lambda result: F.cross_entropy(result.logits.flatten(0, 1), labels.flatten()),
             use_cache=False,
         )
-        recipes = report.suggest(max_loss_noise=MAX_LOSS_NOISE)
+        noise = Counter[str]()
+        for record in report.records():
+            noise[record["layer"]] += (record["loss_noise"] or 0) ** 2
+        careful = dataclasses.replace(recipe, forward=None)
+        recipes = {"*": recipe} | {name: careful for name, _ in noise.most_common(len(noise) // 2)}
         return fp8fn.transform(module, recipes, skip=head, fuse="unfused" not in changes)
 
     def gradients(self, name: str) -> Callable[..., Any]:
