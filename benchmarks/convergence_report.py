@@ -59,10 +59,12 @@ def spread(results: Results) -> float:
 def verdict(gap: float, between_seeds: float) -> str:
     if abs(gap) <= TARGET:
         return f"within {TARGET}%"
-    return "within the spread" if abs(gap) <= between_seeds else "**missed**"
+    if abs(gap) <= between_seeds:
+        return "within the spread"
+    return "lower" if gap < 0 else "**missed**"
 
 
-def table(results: Results) -> str:
+def table(results: Results, *, spread_counts: bool = True) -> str:
     rows = [
         "| Run | Held-out loss | Gap | By seed | Gap, evaluated in fp32 | Gap in training loss | Target |",  # noqa: E501
         "|---|--:|--:|---|--:|--:|---|",
@@ -76,7 +78,7 @@ def table(results: Results) -> str:
             cells += [f"{mean(by_seed):+.2f}%", ", ".join(f"{gap:+.2f}" for gap in by_seed)]
             for key in ("held_out", "training"):
                 cells.append(f"{mean(gaps(results, name, on_curve(key))):+.2f}%")
-            cells.append(verdict(mean(by_seed), spread(results)))
+            cells.append(verdict(mean(by_seed), spread(results) if spread_counts else 0))
         rows.append(f"| `{name}` | {' | '.join(cells)} |")
     return "\n".join(rows)
 
@@ -140,7 +142,7 @@ def main() -> None:
         parser.error(f"{args.results} holds no run of `none` to compare with.")
     for title, results in ({"pretrain": new} | tuned).items():
         if names(results):
-            print(f"{title}\n\n{table(results)}\n")
+            print(f"{title}\n\n{table(results, spread_counts=title not in tuned)}\n")
         if names(results) and title in tuned:
             print(f"{cosines(results)}\n")
     if args.plot:

@@ -97,7 +97,6 @@ def make_step(model: Any, optimizer: optim.Optimizer, compiled: bool) -> Callabl
 
 
 def our_step(module: nn.Module, mesh: Any, recipe: str, compiled: bool) -> Callable[..., Tensor]:
-    # torchao keeps nothing less for backward, so neither does this.
     model = parallel.parallelize(module, mesh, recipe, skip="lm_head")
     optimizer = optim.adamw(1e-4)
     (params, state), step = model.init(), make_step(model, optimizer, compiled)

@@ -65,10 +65,11 @@ def test_runs_are_paired_saved_and_not_repeated(script, convergence, tiny, tmp_p
 def test_manual_shows_the_recorded_results(script, convergence):
     report, page = script("convergence_report"), (ROOT / "docs/convergence.md").read_text()
     longer = dataclasses.replace(convergence.PRETRAIN, steps=3200)
-    for task in (convergence.PRETRAIN, longer, convergence.FINETUNE):
+    for task in (convergence.PRETRAIN, longer, convergence.FINETUNE, convergence.CHAT):
         results = convergence.finished(ROOT / "benchmarks/convergence.jsonl", task)
         assert results
-        assert report.table(results) in page
+        assert report.table(results, spread_counts=task.model is None) in page
+        assert task.model is None or report.cosines(results) in page
 
 
 @pytest.mark.slow
