@@ -1,5 +1,6 @@
 """Ranks that tests share, because starting a process takes seconds."""
 
+import faulthandler
 import functools
 import math
 import pickle
@@ -92,6 +93,7 @@ def _start(world_size):
 
 
 def _serve(address):
+    faulthandler.enable()
     pipe = Client(address)
     pipe.send(torch.distributed.get_rank())
     while True:
