@@ -28,8 +28,9 @@ import fp8fn
 from fp8fn import numerics, optim
 from fp8fn._recipe import MATMULS
 from fp8fn.cli import models
-from fp8fn.cli.batches import Batch, Batches
-from fp8fn.cli.documents import builtin_documents
+from fp8fn.cli.batches import Batch
+from fp8fn.cli.data import Batches, load_batches
+from fp8fn.cli.data.corpus import builtin_text
 from fp8fn.cli.step import for_compute
 from fp8fn.optim._presets import param_dtype, preset
 
@@ -90,7 +91,6 @@ class Trainer:
     def __init__(self, task: Task, compile: bool = False) -> None:
         self.task, self.compile = task, compile
         self.source = models.pretrained(task.model) if task.model else models.small_llama()
-        self.documents = self.source.tokenize(builtin_documents())
         self.optimizer = functools.cache(self.optimizer)
         self.update = self.compiled(self.update)
         self.model, self.gradients = functools.cache(self.model), functools.cache(self.gradients)
@@ -111,15 +111,13 @@ class Trainer:
         task = self.task
         shape = {"batch_size": task.batch_size, "seq_len": task.seq_len}
         if task.model == CHAT.model:
-            (text,), tokenizer = builtin_documents(), self.source.tokenizer
+            text, tokenizer = builtin_text(), self.source.tokenizer
             chats = Chats(text, tokenizer, held_out=task.held_out, seed=seed, **shape)
             return chats, chats.held_out
-        batches = Batches(self.documents, "the built-in text", seed=seed, **shape)
-        kept = len(batches.training) - max(task.held_out - len(batches.held_out.tokens), 0)
-        batches.training, more = batches.training[:kept], batches.training[kept:, 0]
-        tokens = torch.cat([more[:, :-1], batches.held_out.tokens])[-task.held_out :]
-        labels = torch.cat([more[:, 1:], batches.held_out.labels])[-task.held_out :]
-        return batches, Batch(tokens, labels)
+        batches = load_batches(self.source, None, seed=seed, **shape)
+        held = range(len(batches.sequences))[-task.held_out :]
+        batches = dataclasses.replace(batches, training=min(batches.training, held[0]), held=held)
+        return batches, next(batches.held_out(task.held_out))
 
     def model(self, name: str) -> fp8fn.Transformed:
         base, *changes = name.split("+")

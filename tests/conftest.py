@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import tempfile
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # for commands: threads that share cores spin
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or each process starts a pool of others
+# Ranks and commands inherit it.
+os.environ["FP8FN_CACHE"] = (_token_cache := tempfile.TemporaryDirectory()).name
 
 from tests import ranks  # only now, since it imports Triton
 from tests.interpreter import candidate as candidate

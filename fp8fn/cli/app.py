@@ -8,6 +8,7 @@ from typer.core import TyperGroup
 from fp8fn._text import printable
 from fp8fn.cli import UserError
 from fp8fn.cli.benchmark import benchmark
+from fp8fn.cli.data.command import data
 from fp8fn.cli.doctor import doctor
 from fp8fn.cli.estimate import estimate
 from fp8fn.cli.export import export
@@ -37,5 +38,5 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (train, export, inspect, doctor, estimate, benchmark):
+for command in (train, data, export, inspect, doctor, estimate, benchmark):
     app.command()(command)

@@ -1,6 +1,5 @@
 """What several commands' flags have in common."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -16,9 +15,11 @@ RECIPES = (
 RECIPE_HELP = f"{', '.join(RECIPES)} or none."
 
 Data = Annotated[
-    Path | None,
+    list[str] | None,
     Option(
-        help='A text file, or JSON Lines with a "text" field.',
+        help="A file, folder or pattern: text, JSON, CSV or Parquet, of documents or chats. May be "
+        "repeated.",
+        metavar="PATH",
         show_default="the help texts that come with Python",
     ),
 ]

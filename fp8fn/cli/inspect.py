@@ -15,8 +15,9 @@ from typer import Option
 import fp8fn
 from fp8fn import numerics
 from fp8fn.cli import UserError, as_user_error, flags, models, resume, runs
-from fp8fn.cli.batches import IGNORED, Batch, Batches
+from fp8fn.cli.batches import IGNORED, Batch
 from fp8fn.cli.console import say
+from fp8fn.cli.data import Batches, load_batches
 from fp8fn.cli.flags import count
 from fp8fn.cli.job import Options
 from fp8fn.cli.step import autocast, for_compute
@@ -68,11 +69,11 @@ def inspect(
     settings = saved.settings if saved else _DEFAULTS
     settings = settings | {name: value for name, value in given.items() if value is not None}
     own = settings.pop("recipe")
-    batches = source.read_batches(data, **settings)
+    batches = load_batches(source, data, **settings)
     out.mkdir(parents=True, exist_ok=True)
 
     say(f"Model: {source}")
-    if saved and saved.checksum != batches.checksum:
+    if saved and saved.checksum not in batches.checksums:
         say("This is not the text that the run trained on. To see that, give its --data.")
     with (
         as_user_error(f"cannot inspect {source.name}: ", (ValueError, RuntimeError)),

@@ -1,0 +1,69 @@
+"""A file's text, a block at a time."""
+
+import codecs
+import itertools
+import re
+from collections.abc import Iterator
+
+import charset_normalizer
+
+from fp8fn.cli import UserError
+from fp8fn.cli.data.files import DataFile
+
+_BLOCK = 2**16
+# Given every code page, the library takes most Western text for Central European or Arabic.
+_ENCODINGS = [
+    *("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"),
+    *("cp1252", "cp1251", "cp932", "gb18030", "cp949"),
+]
+
+
+def read_text(file: DataFile) -> Iterator[str]:
+    """Blocks of text, in which each line ends with a line feed and has no byte order mark."""
+    rest, is_first = "\n", True
+    for block in _decoded(file):
+        # A line end, or the mark that a joined file has after it, may go on in the next block.
+        text, rest = rest + block, ""
+        if block:
+            whole = len(text.rstrip("\r\ufeff").removesuffix("\n").rstrip("\r"))
+            text, rest = text[:whole], text[whole:]
+        if "\r" in text or "\ufeff" in text:
+            text = re.sub("(?:\r*\n|\r)\ufeff*", "\n", text)
+        if text:
+            yield text[is_first:]
+            is_first = False
+
+
+def _decoded(file: DataFile) -> Iterator[str]:
+    """The last block is empty, and no other."""
+    sample = _sample(file)
+    match = charset_normalizer.from_bytes(
+        sample, steps=len(sample) // 512 + 1, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    encoding = codecs.lookup(match.encoding if match else "utf_8").name
+    if encoding != "utf-8" and (note := f"was read as {encoding}") not in file.notes:
+        file.notes.append(note)
+    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+    for block in itertools.chain(file.blocks(_BLOCK), [b""]):
+        try:
+            text = decoder.decode(block, final=not block)
+        except UnicodeDecodeError as error:
+            line += error.object[: error.start].decode(encoding, "replace").count("\n")
+            raise UserError(
+                f"{file.name}, line {line}: the byte 0x{error.object[error.start]:02x} is not "
+                f"valid {encoding.upper()}. The file is not text, or not in one encoding."
+            ) from None
+        if "\0" in text:
+            raise UserError(f"{file.name} holds NUL bytes, so it is not a text file.")
+        line += text.count("\n")
+        if text or not block:
+            yield text
+
+
+def _sample(file: DataFile) -> bytes:
+    """The first block that is not ASCII, or else the first. It ends with a whole character."""
+    first = next(file.blocks(_BLOCK), b"")
+    block = next((block for block in file.blocks(_BLOCK) if not block.isascii()), first)
+    if len(block) < _BLOCK:
+        return block
+    return block[: next((end for end in range(_BLOCK, 0, -4) if block[end - 1] < ord("0")), 0)]
