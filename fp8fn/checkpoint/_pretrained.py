@@ -1,6 +1,5 @@
-"""A module's first parameters from Hugging Face safetensors, one tensor at a time."""
+"""A module's first parameters from Hugging Face weight files, one tensor at a time."""
 
-import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -16,18 +15,13 @@ from fp8fn._model.transform import Transformed
 from fp8fn._quantized import Quantized, dequantize
 from fp8fn._state import Device
 from fp8fn._text import printable
-from fp8fn.checkpoint._files import checksum
+from fp8fn.checkpoint import _adapters
+from fp8fn.checkpoint._files import checksum, on_host
 from fp8fn.checkpoint._manifest import StrPath
-from fp8fn.checkpoint._module import Sharder, Tensors, aliases, persistent_buffers
-from fp8fn.checkpoint._safetensors import WHERE, Entry, contents
+from fp8fn.checkpoint._matching import Entries, find
+from fp8fn.checkpoint._module import Sharder, Tensors, persistent_buffers
 from fp8fn.checkpoint._seed import complete_buffers
-
-# Constants that older releases of transformers stored.
-_OBSOLETE = (
-    r"rotary_emb\.inv_freq$",
-    r"(^|\.)position_ids$",
-    r"\.(attn|attention)\.(masked_)?bias$",
-)
+from fp8fn.checkpoint._stored import WHERE, Entry, contents
 
 
 def from_pretrained(
@@ -39,6 +33,7 @@ def from_pretrained(
     dither: bool = False,
     quantize: Transformed | None = None,
     device: Device = None,
+    seed: int = 0,
 ) -> tuple[dict[str, Any], Tensors]:
     """This rank's shards of the parameters in `path`, and the buffers, in `module`'s dtypes.
 
@@ -52,6 +47,9 @@ def from_pretrained(
     `quantize_frozen` would take are then quantized as they are read, or stay as they are in FP8
     files. The results are on `device`, by default the mesh's or the CPU.
 
+    For a PEFT model, `path` is that of its base. LoRA adapters that the files lack start as PEFT
+    starts them, from `seed`, with the same values on every mesh.
+
     A rank holds its shards and works on one full tensor at a time, and nothing is sent.
     """
     if not isinstance(quantize, Transformed | None):
@@ -59,107 +57,81 @@ def from_pretrained(
             f"{WHERE}: quantize must be the result of transform(module, recipe), whose recipes "
             f"say how, not {quantize!r}."
         )
+    if not isinstance(seed, int):
+        raise TypeError(f"{WHERE}: seed must be an integer, not {type(seed).__name__}.")
     sharder = Sharder(WHERE, module, specs, mesh, device)
-    params, buffers = dict(module.named_parameters()), persistent_buffers(module)
-    wanted = params | buffers
-    entries, unused = _find(module, contents(Path(path)))
-    _check_fit(Path(path), wanted, entries, unused)
+    entries, unused = find(module, Path(path), contents(Path(path)))
     if unused:
         warnings.warn(
             f"{WHERE}: {type(module).__name__} has no place for these tensors of "
             f"{printable(path)}: {some(map(repr, unused))}.",
             stacklevel=2,
         )
+    dtypes = {name: x.dtype for name, x in module.named_parameters()}
+    return fill(sharder, entries, dtypes, dither=dither, quantize=quantize, seed=seed)
+
+
+def fill(
+    sharder: Sharder,
+    entries: Entries,
+    dtypes: dict[str, torch.dtype],
+    *,
+    dither: bool,
+    quantize: Transformed | None,
+    seed: int,
+) -> tuple[dict[str, Any], Tensors]:
+    """`from_pretrained` of what `find` found, with the parameters in `dtypes`."""
+    module, buffers = sharder.module, persistent_buffers(sharder.module)
     casts = {} if quantize is None else quantize._frozen_casts()
-    if quantize is not None and casts.keys().isdisjoint(params):
+    if quantize is not None and casts.keys().isdisjoint(dtypes):
         raise ValueError(
             f"{WHERE}: quantize has no frozen FP8 layer among this module's. Freeze the weights "
             "with requires_grad_(False), and then transform this same module."
         )
-    moved = linear_weights(module) if dither else {}
+    adapters = set().union(*_adapters.lora_names(module).values())
+    moved = [name for name in linear_weights(module) if dither and name not in adapters]
     if not any(entries[name][0].scale for name in moved):  # FP8 has room within 16 bits
-        warn_if_narrow(WHERE, moved)
+        warn_if_narrow(WHERE, {name: torch.empty(0, dtype=dtypes[name]) for name in moved})
+    dithers = set(moved)
+
+    def values(name: str) -> Tensor:
+        full = read_stored(name, entries[name], torch.float32)
+        return dequantize(full, torch.float32) if isinstance(full, Quantized) else full.float()
 
     def load(name: str, dtype: torch.dtype) -> Any:
-        full = _read(name, entries[name], dtype)
+        if name not in entries:
+            return sharder.shard(name, _adapters.new_lora(module, name, seed, values), dtype)
+        full = read_stored(name, entries[name], dtype)
         if name in casts:
             if isinstance(full, Tensor):
                 full = casts[name](full.to(sharder.device, dtype))
             return sharder.shard_quantized(name, full, dtype)
         if isinstance(full, Quantized):
-            full = dithered_fp8(name, full, dtype) if name in moved else dequantize(full, dtype)
-        elif name in moved:
+            full = dithered_fp8(name, full, dtype) if name in dithers else dequantize(full, dtype)
+        elif name in dithers:
             full = dithered(name, full.to(sharder.device, dtype), maybe_fp8=full.itemsize > 2)
         return sharder.shard(name, full, dtype)
 
-    shards = {name: load(name, x.dtype) for name, x in wanted.items()}
-    known = {name: shards.pop(name) for name in buffers}
-    return shards, complete_buffers(sharder, known)
+    shards = {name: load(name, dtype) for name, dtype in dtypes.items()}
+    return shards, complete_buffers(sharder, {n: load(n, x.dtype) for n, x in buffers.items()})
 
 
-def _find(module: nn.Module, found: list[Entry]) -> tuple[dict[str, list[Entry]], list[str]]:
-    """What the files hold for each tensor of the module, and the keys that belong to none."""
-    first_names = {alias: name for name, group in aliases(module).items() for alias in group}
-    prefix = f"{getattr(module, 'base_model_prefix', '')}."
-    expected = [*_OBSOLETE, *(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ())]
-    entries: dict[str, list[Entry]] = {}
-    unused = []
-    for entry, renamed in zip(found, _renamed(module, found), strict=True):
-        names = [n for k in (renamed, entry.key) for n in (k, prefix + k, k.removeprefix(prefix))]
-        if name := next((first_names[n] for n in names if n in first_names), None):
-            entries.setdefault(name, []).append(entry)
-        elif not any(re.search(pattern, entry.key) for pattern in expected):
-            unused.append(entry.key)
-    return entries, unused
+def same_values(first: Entry, other: Entry) -> bool:
+    def read(entry: Entry) -> Tensor:
+        return on_host(entry.read() if first.dtype == other.dtype else entry.read().float())
+
+    return checksum(read(first)) == checksum(read(other))  # one at a time, to save memory
 
 
-def _renamed(module: nn.Module, found: list[Entry]) -> list[str]:
-    """The keys under the names that transformers gives them when it loads this architecture."""
-    keys = [entry.key for entry in found]
-    if not hasattr(module, "base_model_prefix"):
-        return keys
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightRenaming
-
-    for rule in get_model_conversion_mapping(module):
-        results = [rule.rename_source_key(key) for key in keys]
-        if isinstance(rule, WeightRenaming):
-            keys = [key for key, _ in results]
-        elif matched := [repr(key) for key, (_, hit) in zip(keys, results, strict=True) if hit]:
-            raise NotImplementedError(
-                f"{WHERE}: transformers fuses or rearranges {some(matched)} when it loads them, "
-                "which this function cannot. Load the model with transformers, and shard it."
-            )
-    return keys
-
-
-def _check_fit(
-    path: Path, wanted: Tensors, entries: dict[str, list[Entry]], unused: list[str]
-) -> None:
-    problems = []
-    if missing := [repr(name) for name in wanted if name not in entries]:
-        problems.append(f"The files lack {some(missing, 20)}, and add {some(map(repr, unused))}.")
-    for name, x in wanted.items():
-        for entry in entries.get(name, ()):
-            if entry.shape != list(x.shape):
-                problems.append(f"{name!r} has shape {list(x.shape)}, but {entry.shape} there.")
-            elif x.is_floating_point() != entry.is_float:
-                problems.append(
-                    f"{name!r} is {x.dtype}, but {entry.dtype} there. Is that model quantized?"
-                )
-    if problems:
-        more = [f"And {len(problems) - 20} more."] if len(problems) > 20 else []
-        lines = [f"{WHERE}: the module does not fit {printable(path)}.", *problems[:20], *more]
-        raise ValueError("\n  ".join(lines))
-
-
-def _read(name: str, entries: list[Entry], dtype: torch.dtype) -> Tensor | Quantized:
+def read_stored(name: str, entries: list[Entry], dtype: torch.dtype) -> Tensor | Quantized:
+    """The whole tensor as the files hold it, for a module that has it in `dtype`."""
     first, *others = entries
     for other in others:
-        if checksum(first.read()) != checksum(other.read()):  # one at a time, to save memory
+        if not same_values(first, other):
             raise ValueError(
                 f"{WHERE}: {first.key!r} and {other.key!r} are one tensor in the module, but "
-                "differ in the files. Build the module without tying them."
+                "differ in the files. Build the module without tying them, as by "
+                "tie_word_embeddings=False."
             )
     if first.scale is not None:
         return first.read_quantized()

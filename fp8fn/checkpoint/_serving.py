@@ -10,8 +10,10 @@ from fp8fn._checks import some
 from fp8fn._model import selection
 from fp8fn._model.linear import is_linear
 from fp8fn._model.selection import Globs
-from fp8fn._quantized import quantize
+from fp8fn._names import is_inside
+from fp8fn._quantized import Quantized, extents, quantize
 from fp8fn._text import printable
+from fp8fn.checkpoint._architecture import towers
 
 FINE_GRAINED, COMPRESSED = "fine-grained", "compressed-tensors"
 
@@ -20,7 +22,12 @@ SCALE_SUFFIXES = {FINE_GRAINED: "_scale_inv", COMPRESSED: "_scale"}  # both mult
 # vLLM joins each group into one matmul, and refuses a group that is only partly in FP8.
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),
+    ("wq", "wk", "wv"),
+    ("query", "key", "value"),
     ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
 )
 
@@ -38,18 +45,21 @@ def choose_layers(model: Any, format: str, skip: Globs) -> tuple[list[str], dict
     except ValueError as error:
         raise ValueError(f"export:{str(error).partition(':')[2]}") from None
     uses = Counter(id(x) for _, x in model.named_parameters(remove_duplicate=False))
-    head, in_fp32 = model.get_output_embeddings(), model._keep_in_fp32_modules or ()
+    head, outside = model.get_output_embeddings(), towers(model)
+    in_fp32 = [*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())]
 
     def reason(name: str, layer: Any) -> str | None:
         if name in skipped:
             return "skipped"
         if layer is head:
             return "it is the output head"
+        if any(name == tower or is_inside(name, tower) for tower in outside):
+            return "it is outside the language model"
         if uses[id(layer.weight)] > 1:
             return "its weight is tied"
         if type(layer) is not nn.Linear:
             return f"loaders expect nn.Linear, not {type(layer).__name__}"
-        if any(f".{part}." in f".{name}." for part in in_fp32):
+        if any(f".{part}." in f".{name}.weight." for part in in_fp32):
             return "transformers keeps it in fp32"
         if format == FINE_GRAINED and any(n % TILE for n in layer.weight.shape):
             return f"loaders misread {list(layer.weight.shape)}, not in multiples of {TILE}"
@@ -82,6 +92,13 @@ def _dragged_along(reasons: dict[str, str | None]) -> dict[str, str]:
     return dragged
 
 
+def has_grid_of(weight: Quantized, format: str) -> bool:
+    """Whether its values would stay as they are in this format."""
+    block = (TILE, TILE) if format == FINE_GRAINED else (1, -1)
+    exact = weight.data.dtype == torch.float8_e4m3fn and not weight.power_of_two
+    return exact and extents(weight) == block
+
+
 def quantized_tensors(name: str, weight: Tensor, format: str, dtype: torch.dtype) -> dict[str, Any]:
     """What the files hold for the weight of this name, in a model of `dtype`."""
     weight = weight.float()
@@ -92,6 +109,28 @@ def quantized_tensors(name: str, weight: Tensor, format: str, dtype: torch.dtype
     scale = quantize(weight, block=(1, -1)).scale.clamp_min(torch.finfo(dtype).tiny).to(dtype)
     q = quantize(weight, block=(1, -1), scale=scale)
     return {name: q.data.cpu(), name + SCALE_SUFFIXES[format]: scale.cpu()}
+
+
+def names_in_files(model: Any, in_fp8: list[str], format: str) -> list[str]:
+    """Further names of high-precision layers: transformers renames some when it writes them."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    state, suffix = dict(model.state_dict()), SCALE_SUFFIXES[format]
+    scales = {name + suffix: torch.empty_like(state[name]) for name in in_fp8}
+    stored = revert_weight_conversion(model, state | scales)
+    keys = {id(x): key for key, x in stored.items()}
+    for name in in_fp8:
+        key = keys.get(id(state[name]))
+        if key is None or stored.get(key + suffix) is not scales[name + suffix]:
+            raise ValueError(
+                f"export: transformers rearranges {name!r} when it stores it, and as {format} its "
+                "scales would be left behind. Use format='hf', or list the layer in skip."
+            )
+    known = {
+        *state,
+        *(keys[id(x)] for name in in_fp8 for x in (state[name], scales[name + suffix])),
+    }
+    return [n.removesuffix(".weight") for n, x in stored.items() if n not in known and x.ndim == 2]
 
 
 def quantization_config(format: str, ignored: list[str]) -> dict[str, Any]:

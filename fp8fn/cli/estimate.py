@@ -11,7 +11,7 @@ from typer import Option
 from fp8fn import costs
 from fp8fn._names import fold_name
 from fp8fn._text import tabulate
-from fp8fn.cli import UserError, as_user_error, flags, models
+from fp8fn.cli import UserError, as_user_error, configs, flags, models
 from fp8fn.cli.console import say, size
 from fp8fn.cli.flags import count
 from fp8fn.optim._presets import param_dtype
@@ -31,14 +31,14 @@ _SEQ_LEN = 8192
 def weightless(name: str, dtype: torch.dtype) -> Any:
     """The model on the meta device, for a built-in name, a hub id, a folder or a config.json."""
     if name.lower() in LLAMAS:
-        config = models.llama_config(LLAMAS[name.lower()])
+        config = configs.llama_config(LLAMAS[name.lower()])
     else:
         try:
-            config = models.read_config(name)
+            config = configs.read_config(name)
         except UserError as error:
             raise UserError(f"{error} The built-in models are {', '.join(LLAMAS)}.") from None
     try:
-        return models.weightless(config, dtype)
+        return configs.weightless(config, dtype)
     except Exception as error:  # each architecture has its own kinds
         raise UserError(f"cannot build {name} as a causal language model: {_gist(error)}") from None
 

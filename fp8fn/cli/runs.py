@@ -70,14 +70,12 @@ def claim(out: Path | None, *, resume: bool) -> Iterator[tuple[Path, BinaryIO | 
 
 
 def read_model(folder: Path) -> models.LanguageModel:
-    return models.pretrained(str((folder / MODEL).absolute()))
+    return models.read_saved(folder / MODEL)
 
 
 def write_model(folder: Path, source: models.LanguageModel) -> None:
     """Store what `fp8fn export` needs besides the weights."""
-    source.module.config.save_pretrained(folder / MODEL)
-    source.module.generation_config.to_json_file(folder / MODEL / "generation_config.json")
-    source.tokenizer.save_pretrained(folder / MODEL)
+    source.save(folder / MODEL)
     for path in (folder, folder / MODEL, *(folder / MODEL).rglob("*")):
         descriptor = os.open(path, os.O_RDONLY)
         os.fsync(descriptor)

@@ -1,0 +1,102 @@
+"""Which of the tensors in a model's files belongs to which of a module's."""
+
+import itertools
+import re
+from pathlib import Path
+
+from torch import nn
+
+from fp8fn._checks import some
+from fp8fn._text import printable
+from fp8fn.checkpoint import _adapters
+from fp8fn.checkpoint._module import Tensors, aliases, persistent_buffers
+from fp8fn.checkpoint._stored import WHERE, Entry
+
+Entries = dict[str, list[Entry]]
+
+# Constants that older releases of transformers stored.
+_OBSOLETE = (
+    r"rotary_emb\.inv_freq$",
+    r"(^|\.)position_ids$",
+    r"\.(attn|attention)\.(masked_)?bias$",
+)
+
+
+def find(
+    module: nn.Module, path: Path, found: list[Entry], *, rename: bool = True
+) -> tuple[Entries, list[str]]:
+    """`match` for all that the module needs from `path`. Only new adapters have no entry.
+
+    Without `rename`, transformers has loaded the tensors, and they have their final names.
+    """
+    entries, unused = match(module, found, rename=rename)
+    wanted: Tensors = dict(module.named_parameters()) | persistent_buffers(module)
+    new = [names for names in _adapters.lora_names(module).values() if not entries.keys() & names]
+    for name in itertools.chain(*new):
+        del wanted[name]
+    _check_fit(path, wanted, entries, unused)
+    return entries, unused
+
+
+def match(
+    module: nn.Module, found: list[Entry], *, rename: bool = True, strict: bool = True
+) -> tuple[Entries, list[str]]:
+    """What the files hold for each tensor of the module, and the keys that belong to none.
+
+    If `strict`, tensors that transformers would rearrange raise NotImplementedError.
+    """
+    base, keys = _adapters.base_of(module), [entry.key for entry in found]
+    first_names = {alias: name for name, group in aliases(module).items() for alias in group}
+    if _adapters.has_adapters(module):
+        first_names |= {_adapters.base_name(module, k): name for k, name in first_names.items()}
+    prefix = f"{getattr(base, 'base_model_prefix', '')}."
+    expected = [*_OBSOLETE, *(getattr(base, "_keys_to_ignore_on_load_unexpected", None) or ())]
+    entries: Entries = {}
+    unused = []
+    for entry, renamed in zip(found, _renamed(base, keys, strict) if rename else keys, strict=True):
+        names = [n for k in (renamed, entry.key) for n in (k, prefix + k, k.removeprefix(prefix))]
+        if name := next((first_names[n] for n in names if n in first_names), None):
+            entries.setdefault(name, []).append(entry)
+        elif not any(re.search(pattern, entry.key) for pattern in expected):
+            unused.append(entry.key)
+    for name in set(first_names.values()) - entries.keys():
+        if original := entries.get(first_names.get(_adapters.original_name(name), name)):
+            entries[name] = original
+    return entries, unused
+
+
+def _renamed(module: nn.Module, keys: list[str], strict: bool) -> list[str]:
+    """The keys under the names that transformers gives them when it loads this architecture."""
+    if not hasattr(module, "base_model_prefix"):
+        return keys
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming
+
+    for rule in get_model_conversion_mapping(module):
+        results = [rule.rename_source_key(key) for key in keys]
+        if isinstance(rule, WeightRenaming):
+            keys = [key for key, _ in results]
+        elif strict and (matched := [repr(k) for k, r in zip(keys, results, strict=True) if r[1]]):
+            raise NotImplementedError(
+                f"{WHERE}: transformers fuses or rearranges {some(matched)} when it loads them, "
+                "which this function cannot. Load the model with transformers, and shard it."
+            )
+    return keys
+
+
+def _check_fit(path: Path, wanted: Tensors, entries: Entries, unused: list[str]) -> None:
+    problems = []
+    if missing := [repr(name) for name in wanted if name not in entries]:
+        problems.append(f"The files lack {some(missing, 20)}, and add {some(map(repr, unused))}.")
+    for name, x in wanted.items():
+        for entry in entries.get(name, ()):
+            if entry.shape != list(x.shape):
+                problems.append(f"{name!r} has shape {list(x.shape)}, but {entry.shape} there.")
+            elif x.is_floating_point() != entry.is_float:
+                problems.append(
+                    f"{name!r} is {x.dtype}, but {entry.dtype} there. Is that model quantized?"
+                )
+    if problems:
+        more = [f"And {len(problems) - 20} more."] if len(problems) > 20 else []
+        lines = [f"{WHERE}: the module does not fit {printable(path)}.", *problems[:20], *more]
+        raise ValueError("\n  ".join(lines))

@@ -1,0 +1,98 @@
+"""LoRA's settings, the layers that they choose, and the PEFT model that they make."""
+
+import copy
+import re
+import warnings
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from fp8fn._checks import nearest
+from fp8fn._model.huggingface.modules import is_conv1d
+from fp8fn._model.linear import is_linear, obstacle
+from fp8fn._names import is_inside
+from fp8fn.checkpoint._architecture import towers
+from fp8fn.cli import UserError, as_user_error
+
+_ALL_LINEAR = "all-linear"  # PEFT's word for the default
+
+
+class Adapters(NamedTuple):
+    """`targets` are PEFT's target_modules: layers' whole names, or their last parts."""
+
+    rank: int
+    alpha: float
+    targets: list[str]
+
+    def added_to(self, base: Any, origin: str) -> Any:
+        """A PeftModel around a copy of `base`, on the meta device. It names `origin` as its base."""
+        import peft
+
+        base = copy.deepcopy(base)
+        layers = {name: m for name, m in base.named_modules() if _is_named(name, self.targets)}
+        # With stacked experts, PEFT takes names such as gate_proj for theirs, but not a pattern.
+        stacked = any(x.ndim > 2 and "expert" in name for name, x in base.named_parameters())
+        pattern = rf"(.*\.)?({'|'.join(map(re.escape, self.targets))})"
+        config = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=self.rank,
+            lora_alpha=int(self.alpha) if self.alpha % 1 == 0 else self.alpha,
+            target_modules=pattern if stacked else self.targets,
+            fan_in_fan_out=any(map(is_conv1d, layers.values())),
+        )
+        with (
+            as_user_error("cannot add adapters: "),
+            torch.device("meta"),
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("ignore", module="peft")  # of ties, which export takes care of
+            module = peft.get_peft_model(base, config)
+        module.peft_config["default"].base_model_name_or_path = origin
+        return module
+
+
+def choose_targets(base: Any, wanted: Sequence[str] | None) -> list[str]:
+    """The `targets` for these names and globs. The default is the language model's linear layers."""
+    modules, head, outside = dict(base.named_modules()), base.get_output_embeddings(), towers(base)
+    linears = [
+        name
+        for name, layer in modules.items()
+        if is_linear(layer) and not obstacle(layer, modules[name.rpartition(".")[0]])
+    ]
+    usual = [
+        name
+        for name in linears
+        if modules[name] is not head and not any(name == x or is_inside(name, x) for x in outside)
+    ]
+    layers = linears + [name for name, layer in modules.items() if isinstance(layer, nn.Embedding)]
+    chosen: set[str] = set()
+    for target in wanted or [_ALL_LINEAR]:
+        named = [name for name in layers if _is_named(name, [target])]
+        globs = (target, f"*.{target}", f"{target}.*", f"*.{target}.*")
+        matched = [name for name in usual if any(fnmatchcase(name, glob) for glob in globs)]
+        matched = matched or [name for name in layers if fnmatchcase(name, target)]
+        found = usual if target == _ALL_LINEAR else named or matched
+        if not found:
+            last = sorted({name.rpartition(".")[2] for name in layers})
+            raise UserError(
+                f"the LoRA target {target!r} matches no linear layer or embedding. The nearest "
+                f"names are {nearest(target, last)}."
+            )
+        chosen.update(found)
+    return sorted({_shortest(name, chosen, modules) for name in chosen})
+
+
+def _is_named(name: str, targets: Sequence[str]) -> bool:
+    """As PEFT matches a list of names."""
+    return any(name == target or name.endswith(f".{target}") for target in targets)
+
+
+def _shortest(name: str, chosen: set[str], modules: dict[str, nn.Module]) -> str:
+    """The last part of `name`, if that names only chosen layers."""
+    last = name.rpartition(".")[2]
+    return (
+        last if all(n in chosen for n in modules if n.endswith(f".{last}") or n == last) else name
+    )
