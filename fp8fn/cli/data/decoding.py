@@ -36,11 +36,7 @@ def read_text(file: DataFile) -> Iterator[str]:
 
 def _decoded(file: DataFile) -> Iterator[str]:
     """The last block is empty, and no other."""
-    sample = _sample(file)
-    match = charset_normalizer.from_bytes(
-        sample, steps=len(sample) // 512 + 1, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    ).best()
-    encoding = codecs.lookup(match.encoding if match else "utf_8").name
+    encoding = _encoding(_sample(file))
     if encoding != "utf-8" and (note := f"was read as {encoding}") not in file.notes:
         file.notes.append(note)
     decoder, line = codecs.getincrementaldecoder(encoding)(), 1
@@ -58,6 +54,18 @@ def _decoded(file: DataFile) -> Iterator[str]:
         line += text.count("\n")
         if text or not block:
             yield text
+
+
+def _encoding(sample: bytes) -> str:
+    """The library is not asked about UTF-8, which it takes for a code page if it has formulas."""
+    first = re.search("[^\x01-\x7f]+", sample.decode(errors="surrogateescape"))
+    if first is None or not re.search("[\0\udc80-\udcff]", first[0]):
+        return "utf-8"
+    match = charset_normalizer.from_bytes(
+        sample, steps=len(sample) // 512 + 1, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    alike = match.could_be_from_charset if match else ["utf_8"]  # all give the sample one text
+    return codecs.lookup(min(alike, key=_ENCODINGS.index)).name
 
 
 def _sample(file: DataFile) -> bytes:

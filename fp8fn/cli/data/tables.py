@@ -135,7 +135,7 @@ def _csv_rows(
 
     misfits: list[Any] = []
     parsing = pyarrow.csv.ParseOptions(
-        delimiter, newlines_in_values=True, invalid_row_handler=on_misfit
+        delimiter=delimiter, newlines_in_values=True, invalid_row_handler=on_misfit
     )
     types = dict.fromkeys(columns, pyarrow.string())
     converting = pyarrow.csv.ConvertOptions(column_types=types, include_columns=columns)
