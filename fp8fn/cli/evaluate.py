@@ -1,78 +1,110 @@
 """What a model can do: its held-out loss, a sample of its text, and which tokens it looks at."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fp8fn import parallel
+from fp8fn.cli import UserError, as_user_error
 from fp8fn.cli.batches import IGNORED, Batch
-from fp8fn.cli.step import Training, autocast, make_loss, my_share
+from fp8fn.cli.job import Job
+from fp8fn.cli.step import Training, autocast, for_compute, make_loss, my_share
 from fp8fn.parallel import P, Parallelized
 
 _TEMPERATURE = 0.7
 
 
+def _in_eval_mode(job: Job, trained: Parallelized, recipe: str) -> Parallelized:
+    module, mesh = job.source.module, trained.mesh
+    model = parallel.parallelize(module, mesh, recipe, skip=job.skip, training=False)
+    model.buffers.update(trained.buffers)
+    return model
+
+
+class Evaluator:
+    """The model of a run in eval mode.
+
+    Attributes:
+        chunked: whether its logits are its head's result, so that the loss need not hold them.
+    """
+
+    def __init__(self, job: Job, trained: Parallelized, now: Training) -> None:
+        self._job, self._model = job, _in_eval_mode(job, trained, job.options.recipe)
+        self.chunked = _can_chunk_loss(_in_eval_mode(job, trained, "none"), now.weights)
+
+    @torch.no_grad()
+    def held_out_loss(self, now: Training) -> float:
+        """The mean over all held-out labels, taken a microbatch at a time."""
+        options, model, weights = self._job.options, self._model, now.weights
+        loss, total, count = make_loss(model, chunked=self.chunked), 0.0, 0
+        for part in self._job.batches.held_out(math.ceil(options.batch_size / options.accumulate)):
+            if part.counted:
+                total += float(loss(weights, now.state, my_share(model, part))) * part.counted
+                count += part.counted
+        return total / max(count, 1)
+
+    @torch.no_grad()
+    def sample(self, now: Training) -> str:
+        """A held-out prompt, and how the model goes on from it. An answer ends with its turn."""
+        options, source, batches = self._job.options, self._job.source, self._job.batches
+        generator, mesh = torch.Generator().manual_seed(options.seed), self._model.mesh
+        tokens, weights = list(batches.prompt()), now.weights
+        ends = _end_tokens(source) if batches.is_chat else set()
+        for _ in range(source.sample_length):
+            context = torch.tensor([tokens[-options.seq_len :]], device=mesh.device_type)
+            with autocast(context):
+                shard = self._model.apply(weights, now.state, context, use_cache=False).logits
+            last = parallel.unshard_sequence(shard, mesh["cp"], context.shape[1])[0, -1]
+            logits = parallel.unshard(last, P("tp"), mesh).float().cpu()
+            probabilities = (logits / _TEMPERATURE).softmax(-1)
+            if not probabilities.isfinite().all():
+                break
+            tokens.append(int(torch.multinomial(probabilities, 1, generator=generator)))
+            if tokens[-1] in ends:
+                break
+        return source.decode(tokens)
+
+
+def _end_tokens(source: Any) -> set[int]:
+    ends = source.module.generation_config.eos_token_id
+    return {*(ends if isinstance(ends, list) else [ends]), source.tokenizer.eos_token_id}
+
+
 @torch.no_grad()
-def can_chunk_loss(model: Parallelized, params: dict[str, Tensor]) -> bool:
-    """Whether the model's logits are its head's result. `model` must need no state."""
+def _can_chunk_loss(model: Parallelized, weights: dict[str, Any]) -> bool:
     tokens = torch.tensor([[1, 2, 3, 4]])
     try:
-        make_loss(model)(params, {}, my_share(model, Batch(tokens, tokens, None)))
+        make_loss(model)(weights, {}, my_share(model, Batch(tokens, tokens, None)))
     except NotImplementedError:
         return False
     return True
 
 
-@torch.no_grad()
-def mean_loss(
-    model: Parallelized, now: Training, batch: Batch, at_once: int, *, chunked: bool
-) -> float:
-    """The mean loss over `batch`, taken `at_once` sequences at a time."""
-    loss = make_loss(model, chunked=chunked)
-    parts = batch.split(math.ceil(len(batch.tokens) / at_once))
-    losses = torch.stack([loss(now.params, now.state, my_share(model, part)) for part in parts])
-    total = sum(mean * part.counted for mean, part in zip(losses.tolist(), parts, strict=True))
-    return total / max(batch.counted, 1)
+def check_causal(job: Job, trained: Parallelized, now: Training) -> None:
+    """Refuse a model that would see its labels, or the other documents of a sequence."""
+    name, exact = job.source.name, _in_eval_mode(job, trained, "none")  # FP8's scales would tell
+    # Not every model's code works under torch.func.
+    with as_user_error(f"cannot train {name}: ", (ValueError, RuntimeError, NotImplementedError)):
+        if _sees_second_token(exact, now, position=0, packed=False):
+            raise UserError(f"{name} sees later tokens, so it cannot learn to predict them.")
+        if job.batches.packed and _sees_second_token(exact, now, position=3, packed=True):
+            raise UserError(f"{name} cannot keep packed documents apart. Use a text file.")
 
 
 @torch.no_grad()
-def sample(
-    model: Parallelized, now: Training, prompt: Tensor, *, length: int, window: int, seed: int
-) -> list[int]:
-    """`prompt` and up to `length` more tokens, each drawn given the `window` tokens before it."""
-    generator, mesh = torch.Generator().manual_seed(seed), model.mesh
-    tokens: list[int] = prompt.tolist()
-    for _ in range(length):
-        context = torch.tensor([tokens[-window:]], device=mesh.device_type)
-        with autocast(context):
-            shard = model.apply(now.params, now.state, context, use_cache=False).logits
-        last = parallel.unshard_sequence(shard, mesh["cp"], context.shape[1])[0, -1]
-        logits = parallel.unshard(last, P("tp"), mesh).float().cpu()
-        probabilities = (logits / _TEMPERATURE).softmax(-1)
-        if not probabilities.isfinite().all():
-            break
-        tokens.append(int(torch.multinomial(probabilities, 1, generator=generator)))
-    return tokens
-
-
-@torch.no_grad()
-def depends_on(
-    model: Parallelized, params: dict[str, Tensor], *, position: int, token: int, packed: bool
-) -> bool:
-    """Whether the prediction at `position` of four changes with the one at `token`.
-
-    If `packed`, they are two documents of two. `model` must not be in FP8, whose scales would tell.
-    """
+def _sees_second_token(model: Parallelized, now: Training, *, position: int, packed: bool) -> bool:
+    """Of four tokens, when it predicts at `position`. If `packed`, they are two documents."""
     tokens, labels = torch.tensor([[1, 2, 3, 4]]), torch.full((1, 4), IGNORED)
     labels[0, position] = 1
     positions = torch.tensor([[0, 1, 0, 1]]) if packed else None
-    unchunked = make_loss(model, chunked=False)
+    unchunked, params = make_loss(model, chunked=False), for_compute(now.params)
 
     def loss(tokens: Tensor) -> float:
         batch = my_share(model, Batch(tokens, labels, positions))
         # Under vjp, so that a model that torch.func refuses is found out here.
-        return float(torch.func.vjp(lambda p: unchunked(p, {}, batch), params)[0])
+        return float(torch.func.vjp(lambda p: unchunked({**p, **now.frozen}, {}, batch), params)[0])
 
-    first, second = loss(tokens), loss(tokens.index_fill(1, torch.tensor(token), 5))
+    first, second = loss(tokens), loss(tokens.index_fill(1, torch.tensor(1), 5))
     return abs(first - second) > 1e-4 * abs(first)

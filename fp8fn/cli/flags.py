@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any
 
-from typer import Option
+from typer import CallbackParam, Option
 
 import fp8fn
-from fp8fn.cli import as_user_error
+from fp8fn.cli import UserError, as_user_error
 from fp8fn.optim import _presets as presets
 
 RECIPES = (
@@ -35,7 +35,13 @@ Remat = Annotated[bool, Option("--remat", help="Recompute each block in backward
 
 def count(help: str, default: str | bool = True) -> Any:
     """A flag for a positive integer. `default` says what happens without it."""
-    return Option(min=1, help=help, show_default=default)
+    return Option(min=1, help=help, show_default=default, callback=_check_size)
+
+
+def _check_size(param: CallbackParam, value: int | None) -> int | None:
+    if value is not None and value >= 2**31:
+        raise UserError(f"{param.opts[0]} is {value}, but must be below {2**31}.")
+    return value
 
 
 def seed_option(help: str, default: str | bool = True) -> Any:

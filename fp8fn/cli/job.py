@@ -1,87 +1,102 @@
-"""The flags of `fp8fn train`, and all that is checked before a rank starts or a weight is read."""
+"""All that is checked before a rank starts or a weight is read."""
 
 import math
-import os
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-from typer import Option
+from torch import Tensor
 
-from fp8fn import parallel
-from fp8fn.cli import UserError, as_user_error, flags, models, runs
-from fp8fn.cli.flags import count
+from fp8fn import optim, parallel
+from fp8fn.cli import UserError, as_user_error, models, runs
+from fp8fn.cli.data import load_batches
+from fp8fn.cli.options import DEFAULT_STEPS, Options, flag_of
 
+_WARMUP_STEPS = 10
+_DECAY_SHARE = 0.2  # of the steps, under the schedule "wsd"
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    model: Annotated[str | None, flags.model_option()] = None
-    data: flags.Data = None
-    recipe: Annotated[str, Option(help=flags.RECIPE_HELP)] = "rowwise"
-    optimizer: flags.Optimizer = "adamw"
-    steps: Annotated[int, count("Optimizer steps.")] = 150
-    batch_size: Annotated[int, count("Sequences in a step, over all ranks.")] = 8
-    seq_len: Annotated[int, count("Tokens in each sequence.")] = 128
-    lr: Annotated[
-        float | None,
-        Option(help="Learning rate after warm-up.", show_default="3e-3, or 1e-4 with --model"),
-    ] = None
-    seed: Annotated[int, flags.seed_option("Seeds new weights, batches and dropout.")] = 0
-    compile: Annotated[bool, Option("--compile", help="Compile the model's blocks.")] = False
-    remat: flags.Remat = False
-    accumulate: Annotated[int, count("Microbatches to split each batch into.")] = 1
-    out: Annotated[
-        Path | None,
-        Option(help="Folder for metrics and checkpoints.", show_default="a new one in runs/"),
-    ] = None
-    dp: Annotated[int | None, count("Ranks that split the batch and the parameters.", "1")] = None
-    tp: Annotated[int, count("Ranks that split each layer.")] = 1
-    cp: Annotated[int, count("Ranks that split each sequence.")] = 1
-    save_every: Annotated[int | None, count("Steps between checkpoints.", "only at the end")] = None
-    keep: Annotated[int | None, count("How many of the newest checkpoints to keep.", "all")] = None
-    resume: Annotated[
-        bool, Option("--resume", help="Go on from the newest complete checkpoint in --out.")
-    ] = False
-
-    @property
-    def rate(self) -> float:
-        """The learning rate."""
-        return self.lr if self.lr is not None else 3e-3 if self.model is None else 1e-4
-
-    @property
-    def mesh(self) -> dict[str, int]:
-        """The sizes of the axes. Under torchrun, "dp" by default takes the ranks that are left."""
-        left = int(os.environ.get("WORLD_SIZE", "1")) // (self.cp * self.tp)
-        return {"dp": self.dp or max(left, 1), "cp": self.cp, "tp": self.tp}
-
-    def __post_init__(self) -> None:
-        flags.check_recipes(self.recipe)
-        if not 0 <= self.rate < math.inf:
-            raise UserError(f"--lr must be finite and not negative, not {self.lr}.")
-        dp, ranks = self.mesh["dp"], math.prod(self.mesh.values())
-        if ranks != int(os.environ.get("WORLD_SIZE", ranks)):
-            raise UserError(
-                f"--dp {dp} --cp {self.cp} --tp {self.tp} needs {ranks} ranks, but the job has "
-                f"{os.environ['WORLD_SIZE']}."
-            )
-        if self.accumulate * dp > self.batch_size:
-            raise UserError(
-                f"--accumulate {self.accumulate} and --dp {dp} split each batch into "
-                f"{self.accumulate * dp} parts, but --batch-size is only {self.batch_size}."
-            )
-        if self.resume and self.out is None:
-            raise UserError("--resume needs --out, the folder of the run.")
+# With the step, these options and the tokens fix the position in the data and every random number.
+DATA_FLAGS = {"seed": "--seed", "batch_size": "--batch-size", "seq_len": "--seq-len"}
+CHECKSUM = "the checksum of the tokens"
 
 
 class Job:
-    """The options with the model's description and the data. What does not fit is refused."""
+    """The options with the model's description and the data. What does not fit is refused.
+
+    Attributes:
+        version: that of the run's folder, which says how data is read and ordered.
+        steps, warmup: their numbers, however the options gave them.
+    """
 
     def __init__(self, options: Options) -> None:
         if options.out is not None:
             runs.check_free(options.out, resume=options.resume)
-        self.options, self.source = options, models.load(options.model)
+        self.options, self.source = options, _source(options)
+        self.version = runs.version_to_write(options.out)
         with as_user_error(f"the mesh does not fit {self.source.name}. "):
             parallel.check_mesh(self.source.module, plan=None, **options.mesh)
-        self.batches = self.source.read_batches(
-            options.data, batch_size=options.batch_size, seq_len=options.seq_len, seed=options.seed
+        sizes = {name: getattr(options, name) for name in DATA_FLAGS}
+        self.batches = load_batches(
+            self.source, options.data, eval_data=options.eval_data, **sizes, version=self.version
         )
+        self.steps = options.steps or DEFAULT_STEPS
+        if options.epochs is not None:
+            self.steps = max(math.ceil(round(options.epochs * self.batches.steps_per_epoch, 6)), 1)
+        self.warmup = _warmup(options, self.steps)
+
+    @property
+    def skip(self) -> list[str]:
+        return [*self.source.head, *(self.options.skip or ())]
+
+    def rate(self, updates: Tensor) -> Tensor:
+        """The learning rate after so many updates. Neither the first nor the last step has 0."""
+        peak, kind, warmup, end = self.options.rate, self.options.schedule, self.warmup, self.steps
+        if kind == "constant":
+            return peak * ((updates + 1) / max(warmup, 1)).clamp_max(1)
+        start = max(warmup, 1)
+        if kind == "wsd":
+            decay = min(math.ceil(_DECAY_SHARE * end), end - start) + 1
+            return optim.warmup_stable_decay(peak, start, end + 1, decay)(updates + 1)
+        make = optim.warmup_cosine if kind == "cosine" else optim.warmup_linear
+        return make(peak, start, end + 1)(updates + 1)
+
+    def data_settings(self) -> dict[str, int]:
+        """What must stay the same for a step to have the same batch."""
+        settings = {flag: getattr(self.options, name) for name, flag in DATA_FLAGS.items()}
+        return settings | {CHECKSUM: self.batches.checksum}
+
+    def shared_settings(self) -> dict[str, Any]:
+        """What the ranks of a job must agree on. Their files may be in different places."""
+        paths = ("model", "data", "eval_data")
+        values = self.options.stored() | {"resume": self.options.resume}
+        return {
+            **{flag_of(name): value for name, value in values.items() if name not in paths},
+            **self.source.identity(),
+            "the checksum of the tokens of --data": self.batches.checksum,
+            "the checksum of the tokens of --eval-data": self.batches.eval_checksum,
+            "whether there is --eval-data": bool(self.options.eval_data),
+        }
+
+
+def _source(options: Options) -> models.LanguageModel:
+    name, out = options.model, options.out
+    is_gone = name is not None and Path(name).is_absolute() and not Path(name).exists()
+    if is_gone and out and options.resume and not options.lora and runs.saved_steps(out):
+        return runs.read_model(out)  # the checkpoint has all the weights
+    source = models.load(name)
+    if options.lora is None:
+        return source
+    targets = [part.strip() for text in options.lora_targets or () for part in text.split(",")]
+    alpha = options.lora_alpha or 2.0 * options.lora
+    return source.with_adapters(options.lora, alpha, targets or None)
+
+
+def _warmup(options: Options, steps: int) -> int:
+    decays = options.schedule != "constant"
+    if options.warmup is None:
+        return min(_WARMUP_STEPS, steps // 2) if decays else _WARMUP_STEPS
+    warmup = math.ceil(round(options.warmup * steps, 6) if options.warmup < 1 else options.warmup)
+    if decays and warmup > steps:
+        raise UserError(
+            f"--warmup {warmup} leaves --schedule {options.schedule} no room in {steps} steps."
+        )
+    return warmup

@@ -1,27 +1,65 @@
-"""A run's metrics.jsonl."""
+"""A run's metrics.jsonl, and the same figures for TensorBoard."""
 
+import contextlib
 import json
 import math
-from typing import BinaryIO
+import os
+from pathlib import Path
+from typing import Any, BinaryIO
 
 FILE_NAME = "metrics.jsonl"
+SUPERSEDED = "metrics-superseded.jsonl"
 
 
-def rewind(file: BinaryIO, step: int) -> None:
-    """Drop the lines after `step`, whose steps are about to be taken again."""
-    file.seek(0)
-    length = 0
-    for line in file.read().splitlines(keepends=True):
-        try:
-            if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                break
-        except (ValueError, KeyError, TypeError):  # torn by a crash
-            break
-        length += len(line)
-    file.truncate(length)
+class Log(contextlib.ExitStack):
+    """Writes the figures of steps. Only the first rank has a `file`, and the others do nothing."""
 
+    def __init__(self, folder: Path, file: BinaryIO | None) -> None:
+        super().__init__()
+        self._folder, self._file = folder, file
+        self._board: Any = None
 
-def write(file: BinaryIO, **metrics: float) -> None:
-    """One line, at once. JSON has no NaN, so a number that is not finite becomes null."""
-    record = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-    file.write(f"{json.dumps(record)}\n".encode())
+    def rewind(self, step: int) -> list[tuple[float, float]]:
+        """Move what follows `step` to another file. Returns the losses and norms up to there."""
+        assert self._file is not None
+        self._file.seek(0)
+        text, figures, position, end = self._file.read(), [], 0, 0
+        for line in text.splitlines(keepends=True):
+            position += len(line)
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # torn, blank or a note
+                if (row := json.loads(line))["step"] <= step:
+                    end = position
+                    figures.append((float(row["loss"]), float(row["grad_norm"])))
+        if text[end:].strip():
+            with (self._folder / SUPERSEDED).open("ab", buffering=0) as other:
+                other.write(text[end:].rstrip() + b"\n")
+                os.fsync(other.fileno())
+        self._file.truncate(end)
+        if end and not text[:end].endswith(b"\n"):
+            self._file.write(b"\n")
+        return figures
+
+    def open_tensorboard(self, done: int) -> None:
+        """TensorBoard then hides what earlier commands logged after the step `done`."""
+        if self._file is not None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            folder, first = self._folder / "tensorboard", done + 1 if done else 0
+            self._board = self.enter_context(SummaryWriter(str(folder), purge_step=first))
+
+    def write(self, step: int, figures: dict[str, float]) -> None:
+        """One line, at once. JSON has no NaN, so a number that is not finite becomes null."""
+        if self._file is not None:
+            record = {name: x if math.isfinite(x) else None for name, x in figures.items()}
+            self._file.write(f"{json.dumps({'step': step} | record)}\n".encode())
+        self.plot(step, figures)
+
+    def plot(self, step: int, figures: dict[str, float]) -> None:
+        for name, value in figures.items() if self._board else ():
+            self._board.add_scalar(name, float(value), step)
+
+    def sync(self) -> None:
+        if self._file is not None:
+            os.fsync(self._file.fileno())
+        if self._board:
+            self._board.flush()

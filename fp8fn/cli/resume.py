@@ -1,56 +1,62 @@
 """What a run's checkpoints hold: writing one, going on from one, and looking at one."""
 
 import dataclasses
-import json
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import fp8fn
 from fp8fn import checkpoint, optim
 from fp8fn.cli import UserError, models, runs
 from fp8fn.cli.console import say
-from fp8fn.cli.job import Job
-from fp8fn.cli.step import Training
+from fp8fn.cli.job import CHECKSUM, DATA_FLAGS, Job
+from fp8fn.cli.options import flag_of
+from fp8fn.cli.step import Step, Training, for_compute, specs_of
 from fp8fn.optim._presets import param_dtype
 from fp8fn.parallel import P, Parallelized
 
-# What may differ between two copies of one model's config.
-_INCIDENTAL = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache")
-# With the step, these options and the tokens fix the position in the data and every random number.
-_DATA_FLAGS = {"seed": "--seed", "batch_size": "--batch-size", "seq_len": "--seq-len"}
-_CHECKSUM = "the checksum of the tokens"
+_SHAPE_THE_RATE = ("schedule", "warmup", "weight_decay")
+
+
+def trained_like(job: Job) -> dict[str, Tensor]:
+    """The whole parameters that are trained, without values."""
+    return job.source.weights(param_dtype(job.options.optimizer))["params"]
+
+
+def read_weights(job: Job, model: Parallelized) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The trained and the frozen parameters before the first step. It sets the model's buffers."""
+    options, dtype = job.options, param_dtype(job.options.optimizer)
+    in_fp8 = options.recipe != "none"
+    weights, buffers = job.source.init(
+        *(options.seed, model.specs, model.mesh),
+        dtype=dtype,
+        dither=in_fp8 and dtype == torch.float32 and not options.lora,  # compact has its own
+        quantize=model if in_fp8 and options.lora else None,
+    )
+    model.buffers.update(buffers)
+    params = {name: weights.pop(name) for name in trained_like(job)}
+    return params, for_compute(weights)
 
 
 def _specs(model: Parallelized, optimizer: optim.Optimizer, tree: dict[str, Any]) -> dict[str, Any]:
-    sharded = {"params": model.specs, "opt_state": optimizer.specs(model.specs)}
-    return dict.fromkeys(tree, P()) | sharded
+    specs = specs_of(model, tree["params"])
+    return dict.fromkeys(tree, P()) | {"params": specs, "opt_state": optimizer.specs(specs)}
 
 
 def _optimizer_of(metadata: dict[str, Any]) -> str:
     return metadata.get("optimizer", "adamw")  # the first release had no other
 
 
-def _data_settings(job: Job) -> dict[str, int]:
-    settings = {flag: getattr(job.options, name) for name, flag in _DATA_FLAGS.items()}
-    return settings | {_CHECKSUM: job.batches.checksum}
-
-
-def save(
-    folder: Path,
-    job: Job,
-    model: Parallelized,
-    optimizer: optim.Optimizer,
-    now: Training,
-    step: int,
-) -> None:
+def save(folder: Path, job: Job, step: Step, now: Training, number: int) -> None:
     """Every rank writes its shards."""
-    tree = now._asdict() | {"buffers": job.source.persistent(model.buffers)}
-    path, recipe, lr = runs.checkpoint_path(folder, step), job.options.recipe, job.options.rate
-    metadata = {"step": step, "recipe": recipe, "lr": lr, "data": _data_settings(job)}
-    metadata["optimizer"] = job.options.optimizer
-    checkpoint.save(path, tree, _specs(model, optimizer, tree), model.mesh, metadata=metadata)
+    options, model, path = job.options, step.model, runs.checkpoint_path(folder, number)
+    tree = {"params": now.params, "state": now.state, "opt_state": now.opt_state}
+    tree["buffers"] = job.source.persistent(model.buffers)
+    metadata = {"step": number, "lr": options.rate, "steps": job.steps, "data": job.data_settings()}
+    metadata |= {n: getattr(options, n) for n in ("recipe", "skip", "optimizer", *_SHAPE_THE_RATE)}
+    checkpoint.save(path, tree, _specs(model, step.optimizer, tree), model.mesh, metadata=metadata)
     say(f"Saved {path}")
 
 
@@ -58,37 +64,44 @@ def restore(
     folder: Path, job: Job, model: Parallelized, optimizer: optim.Optimizer
 ) -> tuple[Training, int] | None:
     """The newest complete checkpoint and its step, if there is one. It sets the model's buffers."""
+    options = job.options
 
     def load(path: Path) -> tuple[Training, int]:
         metadata = _read_metadata(path)
         _check_same_run(folder, job, metadata)
-        dtype, fresh = (
-            param_dtype(job.options.optimizer),
-            model.init_state(device=model.mesh.device_type),
-        )
-        params = {name: param.to(dtype) for name, param in model.init()[0].items()}
+        frozen = read_weights(job, model)[1] if options.lora else {}
+        fresh, shards = model.init_state(device=model.mesh.device_type), model.init()[0]
+        params = {name: shards[name].to(x.dtype) for name, x in trained_like(job).items()}
         stored = job.source.persistent(model.buffers)
         buffers = {name: torch.empty_like(x, device="meta") for name, x in stored.items()}
         like = {"params": params, "opt_state": optimizer.init(params), "buffers": buffers}
-        same_recipe = fp8fn.Recipe.named(metadata["recipe"]) == model.recipe
-        like |= {"state": fresh} if same_recipe else {}
+        same_recipe = fp8fn.Recipe.named(metadata["recipe"]) == fp8fn.Recipe.named(options.recipe)
+        if same_scales := same_recipe and (metadata.get("skip") or []) == (options.skip or []):
+            like["state"] = fresh
         tree = checkpoint.load(path, like, _specs(model, optimizer, like), model.mesh, partial=True)
         model.buffers.update(checkpoint.rebuild_buffers(job.source.module, tree["buffers"]))
         say(f"Resuming after step {metadata['step']}, from {path}.")
-        if metadata["lr"] != job.options.rate:
-            say(f"The learning rate was {metadata['lr']} and is now {job.options.rate}.")
-        if not same_recipe:
-            say(
-                f"The recipe was {metadata['recipe']} and is now {job.options.recipe}. Weights and "
-                "optimizer state are kept, and scale state starts fresh."
-            )
-        now = Training(tree["params"], tree.get("state", fresh), tree["opt_state"])
+        _tell_changes(job, metadata)
+        if not same_scales:
+            say("Weights and optimizer state are kept, and scale state starts fresh.")
+        now = Training(tree["params"], tree.get("state", fresh), tree["opt_state"], frozen)
         return now, metadata["step"]
 
     restored = runs.load_newest(folder, load)
     if restored is None:
         say(f"There is no complete checkpoint in {folder}, so the run starts afresh.")
     return restored
+
+
+def _tell_changes(job: Job, metadata: dict[str, Any]) -> None:
+    options = job.options
+    pairs = {"The learning rate": ("lr", options.rate), "The recipe": ("recipe", options.recipe)}
+    pairs |= {flag_of(n): (n, getattr(options, n)) for n in ("skip", *_SHAPE_THE_RATE)}
+    if options.schedule != "constant":
+        pairs["The schedule's number of steps"] = ("steps", job.steps)
+    for title, (key, value) in pairs.items():
+        if metadata.get(key, value) != value:
+            say(f"{title} was {metadata[key]} and is now {value}.")
 
 
 def _read_metadata(path: Path) -> dict[str, Any]:
@@ -99,19 +112,32 @@ def _read_metadata(path: Path) -> dict[str, Any]:
 
 
 def _check_same_run(folder: Path, job: Job, metadata: dict[str, Any]) -> None:
-    def settings(config: Any) -> dict[str, Any]:
-        values = json.loads(json.dumps(config.to_dict()))
-        return {f"the model's {key}": x for key, x in values.items() if key not in _INCIDENTAL}
-
-    before = settings(models.read_config(str(folder / runs.MODEL))) | metadata["data"]
-    now = settings(job.source.module.config) | _data_settings(job)
+    before = {"--lora": runs.read_description(folder)["options"].get("lora")}
+    before |= runs.read_model(folder).identity() | metadata["data"]
+    now = {"--lora": job.options.lora} | job.source.identity() | job.data_settings()
     before["--optimizer"], now["--optimizer"] = _optimizer_of(metadata), job.options.optimizer
     for name, value in before.items():
         if now.get(name, value) != value:
             raise UserError(
-                f"cannot resume {folder}: {name} was {value} and is now {now[name]}. Repeat the "
+                f"cannot resume {folder}: {name} was {value} and is now {now[name]}. Give the "
                 "run's own model, data and flags."
             )
+
+
+def read_options(folder: Path) -> dict[str, Any]:
+    """The options of the run in `folder`. For a folder without them, those that its files show."""
+    stored = runs.read_description(folder)["options"]
+    paths = [runs.checkpoint_path(folder, step) for step in runs.saved_steps(folder)]
+    if stored or (path := next(filter(checkpoint.is_complete, paths), None)) is None:
+        return stored
+    metadata, saved = _read_metadata(path), runs.read_model(folder)
+    is_default = saved.identity() == models.load(None).identity()
+    return {
+        "model": None if is_default else str((folder / runs.MODEL).absolute()),
+        **{name: metadata["data"][flag] for name, flag in DATA_FLAGS.items()},
+        **{"recipe": metadata["recipe"], "lr": metadata["lr"]},
+        "optimizer": _optimizer_of(metadata),
+    }
 
 
 def weights_like(source: models.LanguageModel, path: Path) -> dict[str, Any]:
@@ -120,21 +146,29 @@ def weights_like(source: models.LanguageModel, path: Path) -> dict[str, Any]:
 
 
 class SavedRun:
-    """A checkpoint, unsharded. `settings` are the run's recipe, seed and sizes of a batch."""
+    """A checkpoint, unsharded, with any frozen base.
+
+    Attributes:
+        settings: the run's recipe, seed and sizes of a batch.
+        version, options: those of its folder.
+    """
 
     def __init__(self, folder: Path, path: Path, device: str) -> None:
         metadata, source = _read_metadata(path), runs.read_model(folder)
         self.step, recipe, data = metadata["step"], metadata["recipe"], metadata["data"]
-        self.settings = {"recipe": recipe} | {name: data[f] for name, f in _DATA_FLAGS.items()}
-        self.checksum = data[_CHECKSUM]
-        self.source = dataclasses.replace(source, name=f"{folder} after step {self.step}")
+        self.settings = {"recipe": recipe} | {name: data[f] for name, f in DATA_FLAGS.items()}
+        self.checksum, self.skip = data[CHECKSUM], metadata.get("skip") or []
+        description = runs.read_description(folder)
+        self.version, self.options = description["version"], description["options"]
         like = weights_like(source, path)
         if fp8fn.Recipe.named(recipe).delayed:
-            model = fp8fn.transform(source.module, recipe, skip=source.head)
+            model = fp8fn.transform(source.module, recipe, skip=[*source.head, *self.skip])
             like["state"] = model.init_state(device=device)
         tree = checkpoint.load(path, like, partial=True)
-        self.params, self.state = tree["params"], tree.get("state")
+        base = source.init(self.settings["seed"])[0] if self.options.get("lora") else {}
+        self.params, self.state = base | tree["params"], tree.get("state")
         self.buffers = checkpoint.rebuild_buffers(source.module, tree["buffers"])
+        self.source = dataclasses.replace(source, name=f"{folder} after step {self.step}")
 
 
 def read_newest(folder: Path, device: str) -> SavedRun:

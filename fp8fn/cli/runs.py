@@ -1,40 +1,82 @@
-"""A run's folder: metrics.jsonl, the model's config and tokenizer, and the checkpoints."""
+"""A run's folder: its description, metrics.jsonl, the model's files and the checkpoints."""
 
 import contextlib
-import os
+import json
 import re
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import filelock
-import torch.distributed as dist
 
 from fp8fn import checkpoint
+from fp8fn.checkpoint._folder import sync
 from fp8fn.cli import UserError, as_user_error, models
 from fp8fn.cli.console import say
 from fp8fn.cli.metrics import FILE_NAME
 
 T = TypeVar("T")
 
+VERSION = 2
 MODEL = "model"
 _CHECKPOINTS = "checkpoints"
-_MARKER = "run.json"
+_DESCRIPTION = "run.json"
+
+
+def read_description(folder: Path) -> dict[str, Any]:
+    """The contents of run.json. Version 1 had nothing but its number."""
+    path, description = folder / _DESCRIPTION, {"version": 1, "options": {}, "has_saved": False}
+    if path.is_file():
+        with as_user_error(f"{path} is damaged: ", (ValueError, TypeError)):
+            description.update(json.loads(path.read_bytes().strip() or "{}"))
+    version = description["version"]
+    if isinstance(version, int) and version > VERSION:
+        raise UserError(
+            f"{path} has version {version}, but this fp8fn knows versions up to {VERSION}. "
+            "Upgrade fp8fn."
+        )
+    if version not in (1, VERSION) or not isinstance(description["options"], dict):
+        raise UserError(f"{path} is damaged: it does not describe a run.")
+    return description
+
+
+def describe(folder: Path, **changes: Any) -> None:
+    """Change run.json, atomically and durably."""
+    path, before = folder / _DESCRIPTION, read_description(folder)
+    if before | changes != before or not path.exists():
+        staged = path.with_name(f".{path.name}.partial")
+        staged.write_text(json.dumps(before | changes, indent=1) + "\n")
+        sync(staged)
+        staged.replace(path)
+        sync(folder)
+
+
+def version_to_write(out: Path | None) -> int:
+    """A run that has a checkpoint keeps its version, and with that its tokens and their order."""
+    return read_description(out)["version"] if out and saved_steps(out) else VERSION
 
 
 def check_free(out: Path, *, resume: bool) -> None:
-    """Nothing is overwritten but, with `resume`, what a run did after its last checkpoint."""
-    lines = out / FILE_NAME
+    """A run may start in a folder that holds none, and with `resume` go on in one that does."""
+    lines, saves = out / FILE_NAME, out / _CHECKPOINTS
     has_steps = (lines.is_file() and lines.stat().st_size > 0) or bool(saved_steps(out))
-    if (out / _MARKER).exists():
-        if has_steps and not resume:
-            raise UserError(f"{out} already holds a run. Add --resume, or choose another --out.")
-    elif has_steps or (out / MODEL).exists() or (out / _CHECKPOINTS).exists():
+    if not (out / _DESCRIPTION).exists():
+        if has_steps or (out / MODEL).exists() or saves.exists():
+            raise UserError(
+                f"{out} is not a run's folder, but has a {FILE_NAME}, {MODEL} or "
+                f"{_CHECKPOINTS} that a run would overwrite. Choose another --out."
+            )
+        return
+    has_saved = read_description(out)["has_saved"]
+    if has_steps and not resume:
+        raise UserError(f"{out} already holds a run. Add --resume, or choose another --out.")
+    if has_steps and (has_saved or not saves.is_dir()) and not any(saves.glob("*step-*")):
         raise UserError(
-            f"{out} is not a run's folder, but has a {FILE_NAME}, {MODEL} or "
-            f"{_CHECKPOINTS} that a run would overwrite. Choose another --out."
+            f"cannot resume {out}: its checkpoints are no longer in {saves}. Put them back, or "
+            "start a new run with another --out."
         )
 
 
@@ -45,41 +87,56 @@ def is_run(folder: Path) -> bool:
 
 
 @contextlib.contextmanager
-def claim(out: Path | None, *, resume: bool) -> Iterator[tuple[Path, BinaryIO | None]]:
-    """The run's folder, `out` or else a new one under runs/, and on the first rank its metrics.
+def claim(out: Path | None, *, resume: bool) -> Iterator[tuple[Path, BinaryIO]]:
+    """The run's folder, `out` or else a new one under runs/, and the file of its metrics.
 
     That file is locked while it is open, so two commands cannot write to one run.
     """
-    folder, metrics = out or Path("runs"), None
+    folder = out or Path("runs")
     with as_user_error(f"cannot write to {folder}: ", (OSError,)), contextlib.ExitStack() as stack:
-        if dist.get_rank() == 0:
-            folder.mkdir(parents=True, exist_ok=True)
-            if out is None:
-                prefix = time.strftime("%Y%m%d-%H%M%S-")
-                folder /= Path(tempfile.mkdtemp(prefix=prefix, dir=folder)).name
-            metrics = stack.enter_context((folder / FILE_NAME).open("a+b", buffering=0))
-            with contextlib.suppress(OSError):  # some network file systems have no locks
-                if not filelock.lock_descriptor(metrics.fileno(), blocking=False):
-                    raise UserError(f"another command is training in {folder}.")
-            check_free(folder, resume=resume)  # again, now that no other command can change it
-            if not (folder / _MARKER).exists():
-                (folder / _MARKER).write_text('{"version": 1}\n')
-            (folder / _CHECKPOINTS).mkdir(exist_ok=True)
-        dist.broadcast_object_list(shared := [folder])
-        yield shared[0], metrics
+        folder.mkdir(parents=True, exist_ok=True)
+        if out is None:
+            prefix = time.strftime("%Y%m%d-%H%M%S-")
+            folder /= Path(tempfile.mkdtemp(prefix=prefix, dir=folder)).name
+        metrics = stack.enter_context((folder / FILE_NAME).open("a+b", buffering=0))
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            if not filelock.lock_descriptor(metrics.fileno(), blocking=False):
+                raise UserError(f"another command is training in {folder}.")
+        check_free(folder, resume=resume)  # again, now that no other command can change it
+        describe(folder, version=version_to_write(folder))
+        (folder / _CHECKPOINTS).mkdir(exist_ok=True)
+        yield folder, metrics
 
 
 def read_model(folder: Path) -> models.LanguageModel:
-    return models.read_saved(folder / MODEL)
+    read_description(folder)
+    return models.read_saved((folder / MODEL).absolute())
 
 
 def write_model(folder: Path, source: models.LanguageModel) -> None:
-    """Store what `fp8fn export` needs besides the weights."""
-    source.save(folder / MODEL)
-    for path in (folder, folder / MODEL, *(folder / MODEL).rglob("*")):
-        descriptor = os.open(path, os.O_RDONLY)
-        os.fsync(descriptor)
-        os.close(descriptor)
+    """Store what `fp8fn export` needs besides the weights. An earlier, other model is kept."""
+    staged, final = folder / f".{MODEL}.partial", folder / MODEL
+    shutil.rmtree(staged, ignore_errors=True)
+    source.save(staged)
+    if final.exists() and _contents(final) == _contents(staged):
+        shutil.rmtree(staged)
+        return
+    for path in (*staged.rglob("*"), staged):
+        sync(path)
+    if final.exists():
+        _set_aside(final, "superseded")
+    staged.rename(final)
+    sync(folder)
+
+
+def _contents(folder: Path) -> set[tuple[Path, int]]:
+    """Each file with the hash of its bytes."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {(path.relative_to(folder), hash(path.read_bytes())) for path in files}
+
+
+def _set_aside(path: Path, reason: str) -> None:
+    path.rename(path.with_name(f"{reason}-{path.name}-{time.time_ns()}"))
 
 
 def checkpoint_path(folder: Path, step: int) -> Path:
@@ -111,7 +168,7 @@ def load_newest(folder: Path, load: Callable[[Path], T]) -> T | None:
     return None
 
 
-def set_aside(folder: Path, resumed: int) -> None:
+def set_aside_damaged(folder: Path, resumed: int) -> None:
     """Rename the damaged checkpoints after the step `resumed`, so that none counts as kept."""
     for path in [checkpoint_path(folder, step) for step in saved_steps(folder) if step > resumed]:
         try:
@@ -120,7 +177,14 @@ def set_aside(folder: Path, resumed: int) -> None:
             continue  # a save that was cut short
         except OSError:
             pass
-        path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
+        _set_aside(path, "damaged")
+
+
+def set_aside_diverged(folder: Path, first: int) -> None:
+    """Rename the checkpoints from the step `first` on, so that none is resumed or exported."""
+    for step in saved_steps(folder):
+        if step >= first:
+            _set_aside(checkpoint_path(folder, step), "diverged")
 
 
 def prune(folder: Path, newest: int, keep: int) -> None:

@@ -1,6 +1,8 @@
 """The training step, as a function of explicit state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -9,36 +11,38 @@ from torch import Tensor
 import fp8fn
 from fp8fn import optim, parallel
 from fp8fn.cli.batches import Batch
-from fp8fn.optim._presets import preset
 from fp8fn.parallel import P, Parallelized
 
-WARMUP_STEPS = 10
 MAX_GRAD_NORM = 1.0
 
 
 class Training(NamedTuple):
-    """Everything that a step changes. Each rank holds its shards."""
+    """Everything that a step changes, and under adapters the base. Each rank holds its shards."""
 
     params: dict[str, Tensor]
     state: Any
     opt_state: Any
+    frozen: Mapping[str, Any] = MappingProxyType({})
+
+    @property
+    def weights(self) -> dict[str, Any]:
+        """All parameters, as the model takes them."""
+        return {**for_compute(self.params), **self.frozen}
+
+    @property
+    def updates(self) -> int:
+        """The steps that were not skipped. Each optimizer of a partition counts the same."""
+        states = [self.opt_state] if "step" in self.opt_state else self.opt_state.values()
+        return int(next(iter(states))["step"])
 
 
-TrainStep = Callable[[Training, Batch], tuple[Training, Tensor, Tensor]]
-
-
-def make_optimizer(name: str, lr: float, module: Any, model: Parallelized) -> optim.Optimizer:
-    """At a constant rate after a linear warm-up."""
-
-    def rate(step: Tensor) -> Tensor:
-        return lr * ((step + 1) / WARMUP_STEPS).clamp_max(1)
-
-    return preset(name, module, rate, model.specs, model.mesh)
-
-
-def for_compute(params: dict[str, Tensor]) -> dict[str, Tensor]:
+def for_compute(params: Mapping[str, Any]) -> dict[str, Any]:
     """A CPU computes in fp32, because a bf16 matmul is very slow on many."""
-    return {name: param.float() if param.is_cpu else param for name, param in params.items()}
+    return {n: x.float() if isinstance(x, Tensor) and x.is_cpu else x for n, x in params.items()}
+
+
+def specs_of(model: Parallelized, params: Mapping[str, Any]) -> dict[str, P]:
+    return {name: model.specs[name] for name in params}
 
 
 def my_share(model: Parallelized, batch: Batch) -> Batch:
@@ -70,30 +74,45 @@ def make_loss(model: Parallelized, *, chunked: bool = True) -> Callable[..., Ten
     return lambda params, state, batch, casts=(): mapped(params, state, batch, casts)
 
 
-def make_step(
-    model: Parallelized, optimizer: optim.Optimizer, *, accumulate: int, chunked: bool = True
-) -> TrainStep:
+@dataclass(frozen=True)
+class Step:
     """A function from a `Training` and a batch to the next one, the loss and the gradient norm.
 
     It donates the `Training` that it gets. A step that is not finite changes nothing.
     """
-    gradients = fp8fn.value_and_grad(make_loss(model, chunked=chunked), argnums=(0, 1))
 
-    def step(old: Training, batch: Batch) -> tuple[Training, Tensor, Tensor]:
-        parts, weights = batch.split(accumulate), for_compute(old.params)
-        casts = model.cast_weights(weights, old.state) if accumulate > 1 else ()
-        loss, (grads, observed) = optim.accumulate(
-            lambda part: gradients(weights, old.state, my_share(model, part), casts),
-            parts,
-            weights=[part.counted for part in parts],
-        )
-        norm = parallel.global_norm(grads, model.specs, model.mesh)
+    model: Parallelized
+    optimizer: optim.Optimizer
+    accumulate: int = 1
+    chunked: bool = True
+
+    def __call__(self, old: Training, batch: Batch) -> tuple[Training, Tensor, Tensor]:
+        loss, norm, grads, observed = self._gradients(old, batch)
         skip = ~(loss.isfinite() & norm.isfinite())
         factor = optim.clip_factor(norm, MAX_GRAD_NORM)
-        params, opt_state = optimizer.update(
+        params, opt_state = self.optimizer.update(
             old.params, grads, old.opt_state, grad_factor=factor, skip=skip, donate=True
         )
         state = optim.where(skip, old.state, fp8fn.update_state(old.state, observed))
-        return Training(params, state, opt_state), loss, norm
+        return Training(params, state, opt_state, old.frozen), loss, norm
 
-    return step
+    def try_out(self, now: Training, batch: Batch) -> list[float]:
+        """The loss and the gradient norm that a step would have. Nothing changes."""
+        return torch.stack(self._gradients(now, batch)[:2]).tolist()
+
+    def _gradients(self, now: Training, batch: Batch) -> tuple[Tensor, Tensor, Any, Any]:
+        model, params = self.model, for_compute(now.params)
+        loss_of, parts = make_loss(model, chunked=self.chunked), batch.split(self.accumulate)
+        casts = model.cast_weights(params | dict(now.frozen), now.state) if len(parts) > 1 else ()
+
+        def part_loss(params: dict[str, Tensor], state: Any, part: Batch) -> Tensor:
+            return loss_of(params | dict(now.frozen), state, part, casts)
+
+        gradients = fp8fn.value_and_grad(part_loss, argnums=(0, 1))
+        loss, (grads, observed) = optim.accumulate(
+            lambda part: gradients(params, now.state, my_share(model, part)),
+            parts,
+            weights=[part.counted for part in parts],
+        )
+        norm = parallel.global_norm(grads, specs_of(model, grads), model.mesh)
+        return loss, norm, grads, observed

@@ -1,134 +1,146 @@
-"""`fp8fn train`: starting the ranks, and what each does before and after the loop."""
+"""`fp8fn train`: what each rank does before and after the loop."""
 
+import contextlib
 import functools
+import importlib.util
 import math
-import os
-import tempfile
+import secrets
+import time
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import typer
+from torch.distributed.device_mesh import DeviceMesh
 
 import fp8fn
-from fp8fn import optim, parallel
-from fp8fn.cli import UserError, as_user_error, evaluate, loop, metrics, resume, runs
+from fp8fn import parallel
+from fp8fn.cli import UserError, as_user_error, evaluate, ranks, resume, runs
 from fp8fn.cli.console import say
-from fp8fn.cli.job import Job, Options
-from fp8fn.cli.step import Training, for_compute, make_optimizer, make_step
+from fp8fn.cli.health import Health
+from fp8fn.cli.job import Job
+from fp8fn.cli.loop import Loop
+from fp8fn.cli.metrics import Log
+from fp8fn.cli.options import Options
+from fp8fn.cli.step import Step, Training, specs_of
 from fp8fn.cli.stopping import Stop
-from fp8fn.optim._presets import param_dtype
+from fp8fn.optim._presets import preset
 from fp8fn.parallel import Parallelized
 
-_PROMPT_TOKENS = 16
+_SHARING_SECONDS = 5  # that a network file system may take to show a new file on another node
 
 
 @functools.wraps(Options, assigned=(), updated=())  # whose fields typer then takes for the flags
 def train(**flags: Any) -> None:
     """Train or fine-tune a causal language model in FP8."""
-    if signal := _run_ranks(Job(Options(**flags))):
+    options = Options(**flags)
+    for name, wanted in (("tensorboard", options.tensorboard), ("peft", options.lora)):
+        if wanted and importlib.util.find_spec(name) is None:
+            raise UserError(f"these options need {name}. Run: pip install {name}")
+    if signal := ranks.run(Job(options), _run_rank):
         raise typer.Exit(128 + signal)
 
 
-def _run_ranks(job: Job) -> int:
-    """Join the ranks that exist, or else start them. Returns a signal that came, or 0."""
-    ranks = math.prod(job.options.mesh.values())
-    if dist.is_initialized():
-        return _run_rank(job, Stop())
-    if ranks == 1 or "WORLD_SIZE" in os.environ:
-        signal = _run_rank(job, Stop())
-        dist.destroy_process_group()
-        return signal
-    with tempfile.TemporaryDirectory() as folder, Stop(note := Path(folder, "stop")).catching():
-        try:
-            return parallel.launch(_run_rank, ranks, job, Stop(note))[0]
-        except parallel.RankError as error:
-            cause = error.__cause__
-            raise cause if isinstance(cause, UserError) else UserError(str(error)) from None
-
-
-def _run_rank(job: Job, stop: Stop) -> int:
-    """One rank's part. The first one prints, and keeps the run's folder."""
+def _run_rank(job: Job, mesh: DeviceMesh, stop: Stop) -> int:
+    """One rank's part. The first prints, and keeps the folder. Returns a signal that came, or 0."""
     options, source = job.options, job.source
-    with as_user_error(f"cannot train {source.name}: "):
+    with as_user_error(f"cannot train {source.name}: ", (ValueError, NotImplementedError)):
         model = parallel.parallelize(
-            *(source.module, parallel.make_mesh(**options.mesh), options.recipe),
-            skip=source.head,
+            *(source.module, mesh, options.recipe),
+            skip=job.skip,
             remat=source.blocks if options.remat else (),
             compile=source.blocks if options.compile else (),
+            fp8_ring=options.fp8_ring,
             training=True,
         )
-    optimizer = make_optimizer(options.optimizer, options.rate, source.module, model)
+    specs = specs_of(model, resume.trained_like(job))
+    optimizer = preset(options.optimizer, source.module, job.rate, specs, mesh, options.weight_decay)
     _introduce(job, model)
-    # A fresh run touches no folder until its model has loaded.
-    fresh = None if options.resume else _start(job, model, optimizer)
-    with runs.claim(options.out, resume=options.resume) as (folder, log):
-        say(f"Run: {folder}")
-        restored = None if fresh else resume.restore(folder, job, model, optimizer)
-        now, done = restored or (fresh or _start(job, model, optimizer), 0)
-        if log is not None:
-            metrics.rewind(log, done)
-            runs.set_aside(folder, done)
-            if not done:
-                runs.write_model(folder, source)
-        chunked = evaluate.can_chunk_loss(
-            _for_evaluation(job, model, "none"), for_compute(now.params)
-        )
-        step = make_step(model, optimizer, accumulate=options.accumulate, chunked=chunked)
+
+    def start() -> tuple[Training, int]:
+        params, frozen = resume.read_weights(job, model)
+        state = model.init_state(device=mesh.device_type)
+        now = Training(params, state, optimizer.init(params), frozen)
+        evaluate.check_causal(job, model, now)
+        return now, 0
+
+    fresh = None if options.resume else start()  # it touches no folder until its model has loaded
+    with contextlib.ExitStack() as stack:
+        folder, log = _open_folder(options, stack)
+        now, done = fresh or resume.restore(folder, job, model, optimizer) or start()
+        health = Health()
+        for figures in ranks.on_first(lambda: _prepare_folder(job, folder, log, done)):
+            health.add(*figures)
+        if options.tensorboard:
+            log.open_tensorboard(done)
+        evaluator = evaluate.Evaluator(job, model, now)
+        step = Step(model, optimizer, options.accumulate, evaluator.chunked)
+        loop = Loop(job, step, evaluator, folder, log, health, now, done)
         with stop.catching():
-            now, signal = loop.train(job, model, optimizer, step, now, done, folder, log, stop)
+            signal = loop.run(stop)
     if signal:
-        say(f"Stopped. To go on, repeat the command with --out {folder} --resume")
+        say(f"Stopped. To go on: fp8fn train --resume --out {folder}")
     else:
-        now = now._replace(params=for_compute(now.params))
-        _report(job, _for_evaluation(job, model, options.recipe), now, chunked=chunked)
+        _report(loop)
     return signal
 
 
-def _for_evaluation(job: Job, trained: Parallelized, recipe: str) -> Parallelized:
-    module, head = job.source.module, job.source.head
-    model = parallel.parallelize(module, trained.mesh, recipe, skip=head, training=False)
-    model.buffers.update(trained.buffers)
-    return model
-
-
 def _introduce(job: Job, model: Parallelized) -> None:
-    device, batches = model.mesh.device_type, job.batches
-    say(f"Model: {job.source}\n{model}")
+    device = model.mesh.device_type
+    say("\n".join([f"Model: {job.source}", *job.source.notes, str(model)]))
     say(f"Device: {torch.cuda.get_device_name() if device == 'cuda' else 'cpu'}")
     say(f"Kernels: {fp8fn.describe_kernels(job.options.recipe, device)}")
-    say(f"Data: {len(batches.training)} sequences, {len(batches.held_out.tokens)} held out")
+    say(job.batches.summary)
+    say(f"Steps: {job.steps}, or {job.steps / job.batches.steps_per_epoch:.3g} epochs")
     if job.options.compile:
         say("The first step compiles a block, which can take a minute.")
 
 
-def _start(job: Job, model: Parallelized, optimizer: optim.Optimizer) -> Training:
-    """The state before the first step. It sets the model's buffers."""
-    options, source, dtype = job.options, job.source, param_dtype(job.options.optimizer)
-    dither = options.recipe != "none" and dtype == torch.float32  # compact AdamW has its own
-    params, buffers = source.init(options.seed, model.specs, model.mesh, dtype=dtype, dither=dither)
-    model.buffers.update(buffers)
-    exact = _for_evaluation(job, model, "none")
-    depends_on = functools.partial(evaluate.depends_on, exact, for_compute(params))
-    # Not every model's code works under torch.func.
-    with as_user_error(f"cannot train {source.name}: ", (ValueError, RuntimeError)):
-        if depends_on(position=0, token=1, packed=False):
-            raise UserError(f"{source.name} sees later tokens, so it cannot learn to predict them.")
-        if job.batches.packed and depends_on(position=3, token=1, packed=True):
-            raise UserError(f"{source.name} cannot keep packed documents apart. Use a text file.")
-    return Training(params, model.init_state(device=model.mesh.device_type), optimizer.init(params))
+def _open_folder(options: Options, stack: contextlib.ExitStack) -> tuple[Path, Log]:
+    """The run's folder, which the first rank claims and every rank must see, and its log."""
+    files = []
+
+    def claim() -> tuple[Path, str]:
+        folder, file = stack.enter_context(runs.claim(options.out, resume=options.resume))
+        files.append(file)
+        (folder / (token := f".seen-{secrets.token_hex(8)}")).touch()
+        return folder, token
+
+    def look() -> None:
+        deadline = time.monotonic() + _SHARING_SECONDS
+        while not any(folder.glob(token + "*")):  # a listing, since a miss may be cached
+            if time.monotonic() > deadline:
+                raise UserError(
+                    f"rank {dist.get_rank()} does not see the first rank's {first} at "
+                    f"{folder.absolute()}. --out must be one folder that all nodes share."
+                )
+            time.sleep(0.1)
+
+    first, token = ranks.on_first(claim)
+    folder = options.out or first
+    try:
+        ranks.on_each(look)
+    finally:
+        if files:
+            (folder / token).unlink()
+    say(f"Run: {folder}")
+    return folder, stack.enter_context(Log(folder, files[0] if files else None))
 
 
-def _report(job: Job, model: Parallelized, now: Training, *, chunked: bool) -> None:
-    options, source, held_out = job.options, job.source, job.batches.held_out
-    at_once = math.ceil(options.batch_size / options.accumulate)
-    loss = evaluate.mean_loss(model, now, held_out, at_once, chunked=chunked)
+def _prepare_folder(job: Job, folder: Path, log: Log, done: int) -> list[tuple[float, float]]:
+    """Make it ready for the steps after `done`. Returns the losses and norms up to there."""
+    if not done:
+        runs.write_model(folder, job.source)
+    runs.set_aside_damaged(folder, done)
+    runs.describe(folder, version=job.version, options=job.options.stored(), has_saved=bool(done))
+    return log.rewind(done)
+
+
+def _report(loop: Loop) -> None:
+    loss = loop.held_out_loss
+    loss = loop.evaluator.held_out_loss(loop.now) if loss is None else loss
     if not math.isfinite(loss):
         raise UserError(f"the held-out loss is {loss}: training diverged. Try a smaller --lr.")
     say(f"Held-out loss: {loss:.4f}")
-    prompt, length = held_out.tokens[0, :_PROMPT_TOKENS], source.sample_length
-    tokens = evaluate.sample(
-        model, now, prompt, length=length, window=options.seq_len, seed=options.seed
-    )
-    say(f"Sample:\n{source.decode(tokens)}")
+    say(f"Sample:\n{loop.evaluator.sample(loop.now)}")

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import math
+import re
 from dataclasses import dataclass
 
 from fp8fn.kernels import targets
@@ -97,6 +98,23 @@ _NAMED = {
     )
     for name, (sm, memory, bandwidth, fp32, bf16, fp8, link) in _DATASHEETS.items()
 }
+
+
+def identify(device_name: str) -> GPU | None:
+    """The built-in card that CUDA calls so, if there is one. A MIG slice has only a part of it.
+
+    >>> identify("NVIDIA H100 80GB HBM3").name, identify("NVIDIA H100 PCIe").name
+    ('h100', 'h100-pcie')
+    >>> identify("NVIDIA L40"), identify("NVIDIA H100 NVL")
+    (None, None)
+    """
+    words = re.split("[ -]", device_name.lower())
+    family = next((word for word in words if word in _NAMED), None)
+    if family is None or "mig" in words:
+        return None
+    # Every form of the A100 has the same peak.
+    forms = [word for word in words if word in ("pcie", "nvl") and family != "a100"]
+    return _NAMED.get("-".join([family, *forms]))
 
 
 def resolve_gpu(gpu: str | GPU) -> GPU:

@@ -22,7 +22,12 @@ def param_dtype(name: str) -> torch.dtype:
 
 
 def preset(
-    name: str, module: nn.Module, lr: Rate, specs: Any = None, mesh: Any = None
+    name: str,
+    module: nn.Module,
+    lr: Rate,
+    specs: Any = None,
+    mesh: Any = None,
+    weight_decay: float = 0.01,
 ) -> Optimizer:
     """For a transformers language model. Norms and biases are not decayed.
 
@@ -31,14 +36,15 @@ def preset(
     """
     if name not in typing.get_args(Name):
         raise ValueError(f"optimizer must be one of {typing.get_args(Name)}, not {name!r}.")
-    plain = adamw(lr, betas=(0.9, 0.95), decay=lambda p: p.ndim > 1, compact=name == "compact")
+    decays: dict[str, Any] = {"weight_decay": weight_decay, "decay": lambda p: p.ndim > 1}
+    plain = adamw(lr, betas=(0.9, 0.95), **decays, compact=name == "compact")
     if name != "muon":
         return plain
     head = getattr(module.get_output_embeddings(), "weight", None)  # type: ignore[operator]
     matrices = [key for key, weight in linear_weights(module).items() if weight is not head]
     trained = {key: param for key, param in module.named_parameters() if param.requires_grad}
     matrices += [key for key, param in trained.items() if param.ndim == 3 and "expert" in key]
-    options = {"weight_decay": 0.01, "adjust_lr_fn": "match_rms_adamw"}
+    options = {"weight_decay": weight_decay, "adjust_lr_fn": "match_rms_adamw"}
     hidden = muon(lr, **options, specs=specs, mesh=mesh)  # type: ignore[arg-type]
     if len(matrices) in (0, len(trained)):
         return hidden if matrices else plain

@@ -8,6 +8,7 @@ from fp8fn import parallel
 from fp8fn.cli import step
 from fp8fn.cli.batches import Batch
 from fp8fn.kernels import targets
+from fp8fn.optim._presets import preset
 from tests.kernels.attention_rules import stand_ins
 from tests.kernels.gemm_rules import Gemm
 from tests.support import ALL_RECIPES, tiny_llama
@@ -24,9 +25,10 @@ def test_a_tiny_model_has_the_losses_of_the_cpu_route(recipe, monkeypatch):
 
     def losses():
         model = parallel.parallelize(module, parallel.make_mesh(dp=1), recipe, skip="lm_head")
-        optimizer, (params, state) = step.make_optimizer("adamw", 0.05, module, model), model.init()
+        optimizer = preset("adamw", module, lambda updates: 0.005 * (updates + 1))
+        params, state = model.init()
         now = step.Training(params, state, optimizer.init(params))
-        run, found = step.make_step(model, optimizer, accumulate=1), []
+        run, found = step.Step(model, optimizer), []
         for positions in (None, packed, None):
             now, loss, _ = run(now, Batch(tokens[:, :-1], tokens[:, 1:], positions))
             found.append(float(loss))

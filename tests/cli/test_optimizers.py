@@ -32,7 +32,7 @@ def test_run_learns_resumes_bit_for_bit_and_exports(optimizer, tmp_path):
 def test_run_moves_between_meshes(optimizer, tmp_path):
     flags = [*tiny_run(tmp_path), "--lr", 0.01, "--recipe", "none", "--optimizer", optimizer]
     train_on(1, *flags, "--steps", 4, "--out", "whole")
-    for steps, ranks, mesh in [(1, 2, []), (3, 2, ["--tp", 2]), (4, 1, [])]:
+    for steps, ranks, mesh in [(1, 2, []), (3, 2, ["--tp", 2]), (4, 1, ["--dp", 1])]:
         train_on(ranks, *flags, *mesh, "--steps", steps, "--out", "run", "--resume")
     assert curve(tmp_path / "run") == pytest.approx(curve(tmp_path / "whole"), rel=5e-3)  # bf16
 

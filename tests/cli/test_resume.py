@@ -46,7 +46,7 @@ def test_resumed_run_is_the_unbroken_one_bit_for_bit(flags, ranks, tmp_path):
 def test_resumes_on_another_mesh_and_under_another_recipe(tmp_path):
     flags = [*tiny_run(tmp_path), "--lr", 0.01]
     train_on(1, *flags, "--recipe", "none", "--steps", 4, "--out", "whole")
-    for steps, ranks, mesh in [(1, 2, []), (2, 3, []), (3, 2, ["--tp", 2]), (4, 1, [])]:
+    for steps, ranks, mesh in [(1, 2, []), (2, 3, []), (3, 2, ["--tp", 2]), (4, 1, ["--dp", 1])]:
         train_on(
             ranks, *flags, *mesh, "--recipe", "none", "--steps", steps, "--out", "run", "--resume"
         )

@@ -125,17 +125,14 @@ def test_non_finite_step_harms_neither_parameters_nor_state():
     module, optimizer = tiny_llama(), optim.adamw(0.01)
     module.model.embed_tokens.weight.data[7] = math.inf
     model = parallel.parallelize(module, parallel.make_mesh(dp=1), "delayed")
-    run, (params, state) = (
-        step.make_step(model, optimizer, accumulate=2),
-        model.init(),
-    )
+    run, (params, state) = step.Step(model, optimizer, accumulate=2), model.init()
     good, bad = torch.tensor([[1, 2, 3]] * 2), torch.tensor([[4, 5, 6], [4, 7, 6]])
     now, _, _ = run(step.Training(params, state, optimizer.init(params)), Batch(good, good))
-    before = copy.deepcopy(now)
+    before = copy.deepcopy(now[:3])
     after, loss, _ = run(now, Batch(bad, bad))
-    assert before.opt_state["step"] == 1
+    assert now.updates == after.updates == 1
     assert loss.isnan()
-    assert_same(after, before)
+    assert_same(after[:3], before)
 
 
 @pytest.mark.slow
@@ -161,6 +158,15 @@ def test_skipped_steps_are_reported_in_valid_json(tmp_path):
         (["--tp", "3"], "tp=3 would cut .* 4 query heads and 2 key-value heads"),
         (["--resume"], "--resume needs --out"),
         (["--lr", "nan"], "--lr must be finite"),
+        (["--batch-size", "9" * 20], "--batch-size is 9{20}, but must be below"),
+        (["--steps", "2", "--epochs", "1"], "Give one"),
+        (["--epochs", "0"], "--epochs must be finite and positive"),
+        (["--warmup", "2.5"], "a number of steps or a share"),
+        (["--schedule", "cosine", "--warmup", "151"], "no room in 150 steps"),
+        (["--lora-alpha", "2"], "need --lora"),
+        (["--lora", "2"], "--model"),
+        (["--fp8-ring"], "needs --cp"),
+        (["--skip", "*.attention"], "matches no linear layer"),
         (["--out", "short.txt"], "cannot write to short.txt"),
         (["--out", "old"], "old is not a run's folder"),
         (["--out", "old", "--resume"], "old is not a run's folder"),
@@ -192,10 +198,3 @@ def test_models_own_code_is_never_run(tmp_path):
     (folder / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     assert_refused(train("--model", folder), "never runs")
     assert not (tmp_path / "ran").exists()
-
-
-def test_documents_begin_as_the_tokenizer_begins_them(tmp_path):
-    source = models.pretrained(str(save_model(tmp_path / "model")))
-    assert source.tokenize(["the a", "of"]) == [[2, 3, 0], [4, 0]]
-    source.tokenizer.bos_token, source.tokenizer.add_bos_token = "<unk>", True
-    assert source.tokenize(["the a", "of"]) == [[1, 2, 3, 0], [1, 4, 0]]

@@ -89,21 +89,34 @@ def make_mesh(**sizes: int) -> DeviceMesh:
     """
     if not sizes or not all(isinstance(n, int) and n > 0 for n in sizes.values()):
         raise ValueError(f"make_mesh: needs positive sizes, as in make_mesh(dp=2), not {sizes}.")
-    in_job = "RANK" in os.environ and "WORLD_SIZE" in os.environ
-    ranks = int(os.environ["WORLD_SIZE"]) if in_job else 1
+    ranks = int(os.environ["WORLD_SIZE"]) if _is_in_job() else 1
     ranks = dist.get_world_size() if dist.is_initialized() else ranks
     if math.prod(sizes.values()) != ranks:
         raise ValueError(
             f"make_mesh: {sizes} needs {math.prod(sizes.values())} ranks, but the job has {ranks}. "
             "Start the ranks with fp8fn.parallel.launch or torchrun."
         )
-    if not dist.is_initialized() and in_job:
-        join()
-    elif not dist.is_initialized():
-        os.environ.update({k: v for k, v in loopback_settings().items() if k not in os.environ})
-        join(store=dist.HashStore(), rank=0, world_size=1)
+    join_job()
     device = "cuda" if "nccl" in dist.get_backend() else "cpu"
     return init_device_mesh(device, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
+def _is_in_job() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def join_job() -> None:
+    """Join the job that the environment describes, or else one of this rank alone."""
+    if dist.is_initialized():
+        return
+    if not _is_in_job():
+        os.environ.update({k: v for k, v in loopback_settings().items() if k not in os.environ})
+        join(store=dist.HashStore(), rank=0, world_size=1)
+        return
+    store, rank, world_size = next(dist.rendezvous("env://"))
+    # After a restart, torchrun's store still holds the addresses of the ranks that died.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    join(store=dist.PrefixStore(f"attempt-{attempt}", store), rank=rank, world_size=world_size)
 
 
 def join(**options: Any) -> None:
