@@ -1,0 +1,108 @@
+"""--lora, and training on chats."""
+
+import json
+import re
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+from fp8fn import checkpoint
+from fp8fn.cli import runs
+from tests.cli.commands import assert_refused, curve, fp8fn, metrics, save_model, train, train_on
+from tests.parallel.models import language_model
+
+pytestmark = pytest.mark.slow
+
+# In the words of `save_model`'s tokenizer: "the" opens the user's turn, and "a" the assistant's.
+TEMPLATE = (
+    "{% for m in messages %}{{ 'the' if m.role == 'user' else 'a' }} {{ m.content }} <eos> "
+    "{% endfor %}{% if add_generation_prompt %}a {% endif %}"
+)
+ANSWERS = {"of": "is is of", "is": "of the", "of of is": "is a", "is of": "of of"}
+
+
+def chat(question):
+    turns = (("user", question), ("assistant", ANSWERS[question]))
+    return [{"role": role, "content": content} for role, content in turns]
+
+
+@pytest.fixture
+def flags(tmp_path):
+    save_model(tmp_path / "model", language_model("llama", (4, 2)))
+    (tmp_path / "model/chat_template.jinja").write_text(TEMPLATE)
+    lines = (json.dumps({"messages": chat(question)}) + "\n" for question in ANSWERS)
+    Path("chats.jsonl").write_text("".join(lines))
+    data = ["--data", "chats.jsonl", "--eval-data", "chats.jsonl"]
+    return ["--model", "model", *data, "--batch-size", 2, "--seq-len", 21, "--lora", 3]
+
+
+def plain_loss(module):
+    tokenizer, logits, labels = transformers.AutoTokenizer.from_pretrained("model"), [], []
+    for question, answer in ANSWERS.items():
+        tokens = tokenizer(f"the {question} <eos> a {answer} <eos>", return_tensors="pt").input_ids
+        counted = len(answer.split()) + 1
+        logits.append(module(tokens).logits[0, -counted - 1 : -1])
+        labels.append(tokens[0, -counted:])
+    return F.cross_entropy(torch.cat(logits), torch.cat(labels)).item()
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+def test_first_loss_is_the_plain_modules_and_exports_have_the_last(flags):
+    train_on(1, *flags, "--recipe", "none", "--steps", 3, "--lr", 0.05, "--out", "run")
+    first, *_, last = metrics(Path("run"))
+    assert first["loss"] == pytest.approx(plain_loss(load("model")), rel=1e-4)
+    assert last["eval_loss"] < first["loss"]
+    for format in ("hf", "adapter"):
+        assert fp8fn("export", "run", format, "--format", format).exit_code == 0
+    for module in (load("hf"), peft.PeftModel.from_pretrained(load("model"), "adapter")):
+        assert plain_loss(module) == pytest.approx(last["eval_loss"], rel=1e-4)
+
+
+def test_adapters_over_an_fp8_base_teach_an_answer(flags):
+    flags += ["--lora", 8, "--lr", 0.02, "--schedule", "cosine", "--epochs", 40]
+    output = train_on(1, *flags, "--out", "run")
+    assert re.search(r"Sample:\nthe (of|is) .*<eos> a \w+", output)
+    assert fp8fn("export", "run", "out").exit_code == 0
+    module, tokenizer = load("out"), transformers.AutoTokenizer.from_pretrained("out")
+    for question, answer in ANSWERS.items():
+        prompt = tokenizer.apply_chat_template(
+            chat(question)[:1], add_generation_prompt=True, return_tensors="pt"
+        )
+        tokens = module.generate(**prompt, max_new_tokens=5, do_sample=False, eos_token_id=0)
+        assert tokenizer.decode(tokens[0, prompt.input_ids.shape[1] :]) == f"{answer} <eos>"
+
+
+@pytest.mark.parametrize(("recipe", "optimizer"), [("delayed", "compact"), ("blockwise", "muon")])
+def test_run_saves_only_adapters_and_resumes_bit_for_bit(flags, recipe, optimizer):
+    flags += ["--recipe", recipe, "--optimizer", optimizer, "--lr", 0.01, "--accumulate", 2]
+    flags += ["--lora-targets", "q_proj,down_proj", "--lora-alpha", 5, "--remat"]
+    train_on(1, *flags, "--steps", 3, "--out", "whole")
+    train_on(1, *flags, "--steps", 1, "--out", "run")
+    assert_refused(train("--resume", "--out", "run", "--lora", 4), "--lora was 3 and is now 4")
+    train_on(1, "--resume", "--out", "run", "--steps", 3)
+    assert curve(Path("run")) == curve(Path("whole"))
+    manifest = runs.checkpoint_path(Path("run"), 3) / checkpoint._manifest.MANIFEST
+    saved = [name for name in json.loads(manifest.read_text())["leaves"] if "params" in name]
+    assert saved
+    assert all(re.search(r"(q|down)_proj\.lora_[AB]", name) for name in saved)
+
+
+@pytest.mark.ranks
+def test_run_moves_between_meshes(flags):
+    flags += ["--recipe", "none", "--lr", 0.05, "--warmup", 0]
+    train_on(1, *flags, "--steps", 5, "--out", "whole")
+    meshes = [(1, ["--dp", 1]), (2, ["--tp", 2]), (2, ["--cp", 2]), (4, ["--tp", 2])]
+    for steps, (ranks, mesh) in enumerate(meshes, 1):
+        train_on(ranks, *flags, *mesh, "--steps", steps, "--out", "run", "--resume")
+    more = ["--dp", 2, "--cp", 2, "--recipe", "rowwise", "--fp8-ring", "--steps", 5]
+    train_on(4, "--resume", "--out", "run", *more)
+    ours, whole = curve(Path("run")), curve(Path("whole"))
+    assert ours[:-3] == pytest.approx(whole[:-3], rel=1e-3)
+    assert ours[-2] == pytest.approx(whole[-2], rel=0.05)  # the loss in FP8
