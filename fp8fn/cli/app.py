@@ -8,10 +8,12 @@ from typer.core import TyperGroup
 from fp8fn._text import printable
 from fp8fn.cli import UserError
 from fp8fn.cli.benchmark import benchmark
+from fp8fn.cli.config import TrainCommand
 from fp8fn.cli.data.command import data
 from fp8fn.cli.doctor import doctor
 from fp8fn.cli.estimate import estimate
 from fp8fn.cli.export import export
+from fp8fn.cli.failures import as_one_line
 from fp8fn.cli.inspect import inspect
 from fp8fn.cli.train import train
 
@@ -22,7 +24,8 @@ class _Commands(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
         """A mistake in the input ends a command with a message, and no traceback."""
         try:
-            return super().invoke(ctx)
+            with as_one_line():
+                return super().invoke(ctx)
         except (UserError, OSError) as error:
             typer.echo("error: " + printable(error, keep="\n"), err=True)
             raise typer.Exit(1) from None
@@ -38,5 +41,6 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (train, data, export, inspect, doctor, estimate, benchmark):
+app.command(cls=TrainCommand)(train)
+for command in (data, export, inspect, doctor, estimate, benchmark):
     app.command()(command)

@@ -3,6 +3,7 @@
 import math
 import os
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ import typer
 from typer.core import TyperCommand
 
 from fp8fn._checks import nearest
-from fp8fn.cli import UserError, as_user_error, resume
+from fp8fn.cli import UserError, resume
+
+Pairs = Iterable[tuple[str, Any]]
 
 _MESH = {"dp", "cp", "tp"}
 # An option among the first replaces what a weaker source says about all of the second.
@@ -31,18 +34,18 @@ class TrainCommand(TyperCommand):
             ranks = str(math.prod(stored.get(axis, 1) for axis in _MESH))
             if os.environ.get("WORLD_SIZE", ranks) != ranks:  # this job cannot have that mesh
                 given |= _MESH
-            self._fill(ctx, stored, given, _REPLACES_IN_RUN, f"the options of {out}")
+            self._fill(ctx, stored.items(), given, _REPLACES_IN_RUN, f"the options of {out}")
         return rest
 
     def _fill(
-        self, ctx: Any, values: dict[str, Any], given: set[str], replaces: Any, where: str
+        self, ctx: Any, values: Pairs, given: set[str], replaces: Any, where: str
     ) -> set[str]:
         """Set those of `values` that are not `given`, checked as flags are. Returns their names."""
         params = {param.name: param for param in self.params if param.name != "config"}
         closed = given.union(*(group for names, group in replaces if names & given))
         filled = set()
-        for key, value in values.items():
-            name = str(key).replace("-", "_")
+        for key, value in values:
+            name = key.replace("-", "_")
             if name not in params:
                 raise UserError(
                     f"{where}: there is no option {key!r}. The nearest are "
@@ -68,18 +71,29 @@ def _as_flag(ctx: Any, param: Any, value: Any, where: str) -> Any:
         raise UserError(f"{where}: {error.message}") from None
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path) -> Pairs:
     import charset_normalizer
     import yaml
 
     suffix = path.suffix.lower()
     if suffix not in (".toml", ".yaml", ".yml"):
         raise UserError(f"--config must end in .toml, .yaml or .yml, not {path}.")
-    with as_user_error(f"cannot read {path}: ", (OSError, ValueError, yaml.YAMLError)):
+    try:
         match = charset_normalizer.from_path(path).best()
         if match is None:
             raise ValueError("it is not text.")
-        values = (tomllib.loads if suffix == ".toml" else yaml.safe_load)(str(match))
-    if not isinstance(values, dict):
+        if suffix == ".toml":
+            return tomllib.loads(str(match)).items()
+        # As nodes, so that a repeated key is seen, and `010` or `no` reaches its flag as typed.
+        root = yaml.compose(str(match), yaml.SafeLoader)
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise UserError(f"cannot read {path}: {' '.join(str(error).split())}") from None
+    if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path} must map the names of options to their values.")
-    return values
+    return [(str(key.value), _from_yaml(node)) for key, node in root.value]
+
+
+def _from_yaml(node: Any) -> Any:
+    if node.id == "scalar":
+        return None if node.tag.endswith(":null") else node.value
+    return [x.value for x in node.value] if node.id == "sequence" else {}

@@ -19,7 +19,7 @@ from fp8fn.cli.batches import IGNORED, Batch
 from fp8fn.cli.console import say
 from fp8fn.cli.data import Batches, load_batches
 from fp8fn.cli.flags import count
-from fp8fn.cli.job import Options
+from fp8fn.cli.options import Options
 from fp8fn.cli.step import autocast, for_compute
 
 _EARLIER_BATCHES = 4  # that fill a delayed recipe's state; an empty one could never clip
@@ -69,7 +69,8 @@ def inspect(
     settings = saved.settings if saved else _DEFAULTS
     settings = settings | {name: value for name, value in given.items() if value is not None}
     own = settings.pop("recipe")
-    batches = load_batches(source, data, **settings)
+    version = saved.version if saved else runs.VERSION
+    batches = load_batches(source, data, **settings, version=version)
     out.mkdir(parents=True, exist_ok=True)
 
     say(f"Model: {source}")
@@ -98,7 +99,8 @@ def _measure(
     device: str,
 ) -> tuple[numerics.Report, list[Any]]:
     """The report, and if a delayed state had to be filled, the state after each earlier batch."""
-    model = fp8fn.transform(source.module, recipe, skip=source.head, training=False)
+    skip = [*source.head, *(saved.skip if saved else ())]
+    model = fp8fn.transform(source.module, recipe, skip=skip, training=False)
     params, buffers = (saved.params, saved.buffers) if saved else source.init(batches.seed)
     params = for_compute({name: param.to(device) for name, param in params.items()})
     model.buffers.update(buffers)

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fp8fn import optim, parallel
@@ -55,9 +56,11 @@ class Job:
         start = max(warmup, 1)
         if kind == "wsd":
             decay = min(math.ceil(_DECAY_SHARE * end), end - start) + 1
-            return optim.warmup_stable_decay(peak, start, end + 1, decay)(updates + 1)
-        make = optim.warmup_cosine if kind == "cosine" else optim.warmup_linear
-        return make(peak, start, end + 1)(updates + 1)
+            schedule = optim.warmup_stable_decay(peak, start, end + 1, decay)
+        else:
+            make = optim.warmup_cosine if kind == "cosine" else optim.warmup_linear
+            schedule = make(peak, start, end + 1)
+        return torch.as_tensor(schedule(updates + 1))
 
     def data_settings(self) -> dict[str, int]:
         """What must stay the same for a step to have the same batch."""

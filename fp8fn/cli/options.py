@@ -117,7 +117,7 @@ class Options:
 
     def stored(self) -> dict[str, Any]:
         """What the run's folder keeps, as JSON that means the same in any working directory."""
-        values = dataclasses.asdict(self) | self.mesh
+        values: dict[str, Any] = dataclasses.asdict(self) | self.mesh
         for name in ("data", "eval_data"):
             values[name] = [str(Path(path).absolute()) for path in values[name] or ()] or None
         if self.model is not None and Path(self.model).is_dir():

@@ -90,4 +90,5 @@ def on_each(step: Callable[[], T]) -> list[T]:
 
 def on_first(step: Callable[[], T]) -> T:
     """The result of `step()`, which only the first rank runs."""
-    return on_each(step if dist.get_rank() == 0 else lambda: None)[0]  # type: ignore[arg-type]
+    results: list[Any] = on_each(lambda: step() if dist.get_rank() == 0 else None)
+    return results[0]

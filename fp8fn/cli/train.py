@@ -55,7 +55,9 @@ def _run_rank(job: Job, mesh: DeviceMesh, stop: Stop) -> int:
             training=True,
         )
     specs = specs_of(model, resume.trained_like(job))
-    optimizer = preset(options.optimizer, source.module, job.rate, specs, mesh, options.weight_decay)
+    optimizer = preset(
+        options.optimizer, source.module, job.rate, specs, mesh, options.weight_decay
+    )
     _introduce(job, model)
 
     def start() -> tuple[Training, int]:

@@ -6,11 +6,12 @@ import os
 import re
 import shutil
 import signal
-import subprocess
+import socket
 import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -159,8 +160,6 @@ def test_ranks_that_differ_are_refused_before_the_first_step(flags, second, mess
 @pytest.mark.ranks
 def test_torchrun_restarts_a_job_whose_rank_was_stopped(flags, tmp_path):
     """The other rank gives up with a message. Once that one is killed, both start again."""
-    import psutil
-
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
     torchrun += ["--master-addr", "127.0.0.1", "--master-port", _free_port(), "--max-restarts", 1]
     flags += ["--out", RUN, "--resume", "--steps", 40, "--save-every", 2, "--timeout", 8]
@@ -188,7 +187,5 @@ def test_torchrun_restarts_a_job_whose_rank_was_stopped(flags, tmp_path):
 
 
 def _free_port():
-    import socket
-
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]

@@ -50,7 +50,9 @@ def flags(tmp_path):
 )
 def test_rate_of_each_step(schedule, warmup, expected, flags):
     sizes = {"steps": 5, "batch_size": 2, "seq_len": 8, "lr": 1.0}
-    job = Job(Options(model="model", data=["data.jsonl"], **sizes, schedule=schedule, warmup=warmup))
+    job = Job(
+        Options(model="model", data=["data.jsonl"], **sizes, schedule=schedule, warmup=warmup)
+    )
     assert job.rate(torch.arange(5)).tolist() == pytest.approx(expected, abs=1e-6)
 
 
@@ -127,6 +129,7 @@ def test_files_give_the_run_of_the_flags_and_flags_override_them(flags, tmp_path
         ("a.yaml", "steps: 0", "steps: 0 is not in the range"),
         ("a.yaml", "dp: " + "9" * 20, "must be below"),
         ("a.yaml", "schedule: step", "not one of"),
+        ("a.yaml", "data: a.txt\ndata: b.txt", "twice"),
         ("a.yaml", "- steps", "must map"),
         ("a.yaml", "skip: *.mlp", "cannot read a.yaml"),
         ("a.ini", "", "must end in"),

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 import transformers
 
 from fp8fn import optim, parallel
-from fp8fn.cli import models, step
-from fp8fn.cli.batches import Batch, Batches
+from fp8fn.cli import step
+from fp8fn.cli.batches import IGNORED, Batch
 from tests.cli.commands import (
     SMALL,
     TRAIN,
@@ -80,12 +80,14 @@ def test_mesh_remat_and_uneven_accumulation_do_not_change_the_run(tmp_path):
 
 
 def test_packed_records_have_the_loss_of_each_on_its_own():
-    module, documents = tiny_llama(), [[1, 2, 3], [4, 5, 6, 7, 8], [9, 10], [11] * 9]
-    batch = Batches(documents, "", batch_size=1, seq_len=9, seed=0)[0]
+    module, documents = tiny_llama(), [[1, 2, 3], [4, 5, 6, 7, 8], [9, 10]]
+    rows = ([*x] for x in documents), ([*x[1:], IGNORED] for x in documents)
+    tokens, labels = (torch.tensor([[n for x in row for n in x]]) for row in rows)
+    batch = Batch(tokens, labels, torch.cat([torch.arange(len(x)) for x in documents])[None])
     model = parallel.parallelize(module, parallel.make_mesh(dp=1), "none")
     alone = [
         F.cross_entropy(module(x[None, :-1]).logits[0], x[1:], reduction="none")
-        for x in map(torch.tensor, documents[:3])
+        for x in map(torch.tensor, documents)
     ]
     loss = step.make_loss(model)(*model.init(), step.my_share(model, batch))
     assert_same(loss, torch.cat(alone).mean(), TOLERANCE)
