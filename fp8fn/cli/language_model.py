@@ -86,8 +86,8 @@ class LanguageModel:
     ) -> tuple[dict[str, Any], Tensors]:
         """The initial parameters, on a mesh this rank's shards of them, and the buffers.
 
-        The trained ones are in `dtype`. Frozen ones are `Quantized` in the FP8 layers of the model
-        `quantize`, and otherwise bf16 if they were stored so, or else fp32.
+        They are in `dtype`, but for the frozen base of adapters. That is `Quantized` in the FP8
+        layers of the model `quantize`, and otherwise bf16 if it was stored so, or else fp32.
         """
         if not self.is_pretrained:
             params, buffers = checkpoint.from_seed(self.module, seed, specs, mesh)
@@ -105,9 +105,9 @@ class LanguageModel:
                 narrow = name not in casts and entries[name][0].dtype == "BF16"
                 return torch.bfloat16 if narrow else torch.float32
 
-            params = dict(self.module.named_parameters())
+            saved = self.weights(dtype)["params"]
             dtypes = {
-                name: dtype if x.requires_grad else frozen(name) for name, x in params.items()
+                n: dtype if n in saved else frozen(n) for n, _ in self.module.named_parameters()
             }
             sharder = Sharder("from_pretrained", self.module, specs, mesh)
             return fill(sharder, entries, dtypes, dither=dither, quantize=quantize, seed=seed)
@@ -164,10 +164,13 @@ class LanguageModel:
         return {name: buffer for name, buffer in buffers.items() if name in stored}
 
     def weights(self, dtype: torch.dtype) -> dict[str, Any]:
-        """The trained parameters, in `dtype`, and buffers that a checkpoint holds, without values."""
-        params = self.module.named_parameters()
-        trained = {name: x.detach().to(dtype) for name, x in params if x.requires_grad}
-        return {"params": trained, "buffers": self.persistent(dict(self.module.named_buffers()))}
+        """What a checkpoint holds, without values. It leaves out the frozen base of adapters."""
+        params = {
+            name: x.detach().to(dtype)
+            for name, x in self.module.named_parameters()
+            if x.requires_grad or self.adapters is None
+        }
+        return {"params": params, "buffers": self.persistent(dict(self.module.named_buffers()))}
 
     @property
     def config(self) -> Any:
