@@ -85,3 +85,11 @@ def tiny_llama(**options):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 64}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**(sizes | heads | options)))
+
+
+def with_lora(module, **options):
+    """LoRA on every linear layer but the head, with a B that is not zero."""
+    import peft
+
+    defaults = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False}
+    return peft.get_peft_model(module, peft.LoraConfig(**defaults | options))

@@ -8,9 +8,10 @@ from torch import Tensor
 from fp8fn._autodiff.custom_vjp import custom_vjp
 from fp8fn._checks import check_same_device
 from fp8fn._internals import in_graph
-from fp8fn._layers import siblings
+from fp8fn._layers import lora, siblings
 from fp8fn._layers.input import Input
 from fp8fn._layers.linear import apply_linear
+from fp8fn._layers.lora import MlpAdapters
 from fp8fn._layers.memo import Memo
 from fp8fn._layers.route import Route
 from fp8fn._layers.siblings import Routes, Weights
@@ -81,41 +82,62 @@ def apply_mlp(
     casts: Casts | None = None,
 ) -> Tensor:
     """`gated_mlp`, with the arguments of `apply_linear`. `gate` and `up` must have one recipe."""
-    check_layer("linear", x, gate)
-    check_same_device("linear", x=x, up=up.values, down=down.values)
     if gate.quantizes:
-        return _mlp(x, gate, up, down, memo, casts)
+        return adapted_mlp(x, gate, up, down, MlpAdapters(), memo, casts)[0]
+    check_same_device("linear", x=x, up=up.values, down=down.values)
     return apply_linear(fused.swiglu(apply_linear(x, gate), apply_linear(x, up)), down)
 
 
 @in_graph
-def _mlp(
-    x: Tensor, gate: Weight, up: Weight, down: Weight, memo: Memo | None, casts: Casts | None
-) -> Tensor:
+def adapted_mlp(
+    x: Tensor,
+    gate: Weight,
+    up: Weight,
+    down: Weight,
+    adapters: MlpAdapters,
+    memo: Memo | None,
+    casts: Casts | None,
+) -> tuple[Tensor, Tensor | None]:
+    """`apply_mlp` in FP8, and what `project` makes of the product with `adapters.down`."""
+    check_layer("linear", x, gate)
+    check_same_device("linear", x=x, up=up.values, down=down.values)
     pair, weights = zip(*(one.bind(x, gathered=bool(casts)) for one in (gate, up)), strict=True)
     last, down = down.bind(x, behind=pair[0])
+    side, a = lora.bind(adapters.down, x, pair[0]) if adapters.down else (None, None)
     source = Input.of(x, pair[0], gate.bins[0], memo, casts)
     together = siblings.can_run_together(source.values, pair)
-    return last.finish(_swiglu_mlp((pair, together, last), source, weights, down))
+    terms = [None if term is None else term.reshape(-1, term.shape[-1]) for term in adapters[:2]]
+    y, projected = _swiglu_mlp((pair, together, last, side), source, weights, terms, down, a)
+    return last.finish(y), side.finish(projected) if side else None
 
 
-# The routes of gate and up, whether those run together, and the route of down.
-_Static = tuple[Routes, bool, Route]
+# The routes of gate and up, whether those run together, and the routes of down and its adapter.
+_Static = tuple[Routes, bool, Route, Route | None]
 
 
-def _wants_hidden(of_x: Input, of_pair: Weights) -> bool:
+def _wants_hidden(of_x: Input, of_pair: Weights, of_terms: Sequence[bool | None]) -> bool:
     """Whether a gradient is wanted of anything before the last layer."""
-    return bool(of_x.values) or any(weight.values or any(weight.bins) for weight in of_pair)
+    return any([of_x.values, *of_terms, *(w.values or any(w.bins) for w in of_pair)])
 
 
-def _forward(static: _Static, wanted: Any, x: Input, weights: Weights, down: Weight) -> Any:
-    (pair, together, last), (of_x, of_pair, of_down) = static, wanted
-    keep_x, early = any(weight.values for weight in of_pair), _wants_hidden(of_x, of_pair)
+def _forward(
+    static: _Static,
+    wanted: Any,
+    x: Input,
+    weights: Weights,
+    terms: Sequence[Tensor | None],
+    down: Weight,
+    a: Any,
+) -> Any:
+    (pair, together, last, side), (of_x, of_pair, of_terms, of_down, of_a) = static, wanted
+    keep_x, early = any(weight.values for weight in of_pair), _wants_hidden(of_x, of_pair, of_terms)
     casts = x.cast(pair[0], keep_x)
     operand = casts.straight or Operand(x.values)
     (gate, up), saved = siblings.forward(pair, together, operand, weights, of_x.values)
+    gate, up = (y if t is None else y.add_(t) for y, t in zip((gate, up), terms, strict=True))
+    projected, a = lora.forward(side, fused.swiglu(gate, up), a, early) if side else (None, None)
 
-    keep, spec = early or of_down.values, last.plan.forward.a
+    keep, spec = early or of_down.values or (side and of_a.values), last.plan.forward.a
     in_fp8 = all(route.plan.grad_input.a and route.plan.grad_weight.a for route in (*pair, last))
     saved_as = fused.residual_spec(last.plan.target) if keep and in_fp8 else None
     hidden, hidden_amax, gated = fused.prepare_swiglu(
@@ -123,39 +145,54 @@ def _forward(static: _Static, wanted: Any, x: Input, weights: Weights, down: Wei
     )
     del gate, up
     (y,), (down,) = siblings.forward([last], False, hidden, [down], early)
-    residuals = {"x": x.residual(casts, keep_x), "weights": saved, "down": down}
-    return y, residuals | {"gated": gated if keep else None, "hidden_amax": hidden_amax}
+    residuals = {"x": x.residual(casts, keep_x), "weights": saved, "down": down, "a": a}
+    residuals |= {"gated": gated if keep else None, "hidden_amax": hidden_amax}
+    return (y, projected), residuals
 
 
 def _backward(
     static: _Static,
     wanted: Any,
-    grad: Tensor,
+    results: tuple[Tensor, Tensor],
     x: Input,
     weights: Weights,
     gated: Gated,
     hidden_amax: Tensor | None,
     down: Weight,
+    a: Weight,
 ) -> Any:
-    (pair, together, last), (of_x, of_pair, of_down) = static, wanted
-    early = _wants_hidden(of_x, of_pair)
+    (pair, together, last, side), (of_x, of_pair, of_terms, of_down, of_a) = static, wanted
+    (grad, grad_projected), early = results, _wants_hidden(of_x, of_pair, of_terms)
     hidden_t = _hidden_t(last, gated, down.bins[0], grad) if of_down.values else None
     grad_hidden, (grad_down,) = siblings.backward(
         [last], None, [grad], hidden_t, hidden_amax, [down], early, [of_down]
     )
     del hidden_t
+    if side and early:
+        grad_hidden.add_(lora.grad_input(side, grad_projected, a))
+
+    # Adapters read the product and the gradients in high precision, so those are written out.
+    for_a, grad_a = side and of_a.values, None
+    grads: Sequence[Tensor] = ()
+    casts: Sequence[Casts] = ()
+    if for_a or any(of_terms):
+        hidden, *grads = fused.swiglu_values(gated, grad_hidden, last.input_dtype, grad)
+        if side and for_a:
+            grad_a = lora.grad_weight(side, grad_projected, Operand(hidden.mT))
+        del hidden
     if not early:
-        return None, None, grad_down
+        return None, None, None, grad_down, grad_a
 
     for_x, for_weights = of_x.values, any(weight.values for weight in of_pair)
     join = siblings.join_for(pair, together, for_x, of_pair)
-    grads, casts = _swiglu_grads(pair[0], join, gated, grad_hidden, weights, for_x, for_weights)
+    if not grads:
+        grads, casts = _swiglu_grads(pair[0], join, gated, grad_hidden, weights, for_x, for_weights)
     del grad_hidden
     input_t = x.transposed(pair[0], grad) if for_weights else None
     grad_x, grad_pair = siblings.backward(
         pair, join, grads or (grad, grad), input_t, x.amax, weights, for_x, of_pair, casts
     )
-    return Input(grad_x), grad_pair, grad_down
+    return Input(grad_x), grad_pair, grads or None, grad_down, grad_a
 
 
 def _swiglu_grads(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from fp8fn._model import fusion, shared_inputs
-from fp8fn._model.huggingface import attention
+from fp8fn._model.huggingface import adapters, attention
 from fp8fn._model.linear import LinearConfig, convert_linear
 from fp8fn._model.selection import Selected, Selection
 from fp8fn._recipe import quantizes
@@ -37,6 +37,7 @@ CONVERTERS = (
     Converter(shared_inputs.match, shared_inputs.link, fuses=True),
     Converter(fusion.match_rms_norm, fusion.convert_rms_norm, fuses=True, note="fused"),
     Converter(fusion.match_gated_mlp, fusion.convert_gated_mlp, fuses=True, note="fused"),
+    Converter(adapters.match_lora, adapters.convert_lora, fuses=True),
     Converter(attention.match_decoder, attention.convert_decoder),
 )
 

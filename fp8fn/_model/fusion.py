@@ -8,9 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from fp8fn._internals import has_hooks
+from fp8fn._layers.lora import MlpAdapters
+from fp8fn._layers.mlp import adapted_mlp
 from fp8fn._layers.rms_norm import rms_norm
 from fp8fn._layers.route import autocast_dtype
 from fp8fn._model.context import Converted, mix_in
+from fp8fn._model.huggingface.adapters import (
+    Adapter,
+    base_layer,
+    is_lora,
+    is_unchanged_lora,
+    plain_adapter,
+)
 from fp8fn._model.huggingface.modules import is_llama_norm, is_silu
 from fp8fn._model.selection import Selected
 from fp8fn.kernels.formats import SOURCE_DTYPES
@@ -67,7 +76,10 @@ class MlpConfig(NamedTuple):
 
 
 class FusedGatedMlp(Converted):
-    """Hands its three layers to `gated_mlp`, unless a mesh has taken its config away."""
+    """Hands its three layers to `gated_mlp`, unless a mesh has taken its config away.
+
+    Any of them may be under LoRA, whose switches are read at each call.
+    """
 
     fp8_config: MlpConfig | None
 
@@ -75,15 +87,32 @@ class FusedGatedMlp(Converted):
         config, inputs = self.fp8_config, (*args, *kwargs.values())
         if config is None or self.fp8_context.watcher is not None or len(inputs) != 1:
             return super().forward(*args, **kwargs)
-        gate, up, down = [getattr(self, name) for name in config]
-        return gate.gated_mlp(inputs[0], up, down)
+        layers = [getattr(self, name) for name in config]
+        if (adapters := _adapters(layers)) is None:
+            return super().forward(*args, **kwargs)
+        (gate, up, down), last, memo = map(base_layer, layers), adapters[2], self.fp8_context.memo
+        readers = gate.fp8_weight(), up.fp8_weight()
+        terms = [a.term(gate.fp8_own_tokens(inputs[0]), memo) if a else None for a in adapters[:2]]
+        x, casts = gate.fp8_input(inputs[0], readers)
+        added = MlpAdapters(terms[0], terms[1], last.weight if last else None)
+        y, projected = adapted_mlp(x, *readers, down.fp8_weight(), added, memo, casts)
+        return y if last is None or projected is None else (y + last.expand(projected)).to(y.dtype)
+
+
+def _adapters(layers: list[nn.Module]) -> list[Adapter | None] | None:
+    """Each layer's adapter if it has one, or None if a layer must take PEFT's own `forward`."""
+    found = [plain_adapter(x) if is_lora(x) and not has_hooks(x) else None for x in layers]
+    return found if all(a or not is_lora(x) for x, a in zip(layers, found, strict=True)) else None
 
 
 def match_gated_mlp(module: nn.Module, selected: Selected) -> MlpConfig | None:
     if not selected.recomputed.isdisjoint(module.children()) or not (names := _swiglu(module)):
         return None
-    gate, up, down = (selected.fusable_recipe(module.get_submodule(name)) for name in names)
-    return names if gate and down and gate == up else None
+    layers = [module.get_submodule(name) for name in names]
+    gate, up, down = map(selected.fusable_recipe, layers)
+    if not (gate and down and gate == up) or (adapters := _adapters(layers)) is None:
+        return None
+    return None if any(x and selected.is_in_fp8(x.a) for x in adapters) else names
 
 
 def convert_gated_mlp(module: nn.Module, config: MlpConfig) -> None:
@@ -94,9 +123,15 @@ def is_unchanged(module: nn.Module) -> bool:
     return not has_hooks(module) and "forward" not in vars(module)
 
 
+class _Tracer(fx.Tracer):
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return is_lora(m) or super().is_leaf_module(m, module_qualified_name)
+
+
 def _swiglu(module: nn.Module) -> MlpConfig | None:
     """Its layers, if `module` does `gated_mlp` and nothing else."""
-    children = dict(module.named_children())
+    outer = dict(module.named_children())
+    children = {name: base_layer(m) if is_unchanged_lora(m) else m for name, m in outer.items()}
     linears = [m for m in children.values() if type(m) is nn.Linear and m.bias is None]
     code = getattr(type(module).forward, "__code__", None)
     # Such code reads no other state and has no other effect, so one trace shows all that it does.
@@ -110,7 +145,7 @@ def _swiglu(module: nn.Module) -> MlpConfig | None:
     ):
         return None
     try:
-        graph = fx.Tracer().trace(module)
+        graph = _Tracer().trace(module)
     except Exception:  # whatever it does with its argument, it is not just that
         return None
     return _match(list(graph.nodes), children)

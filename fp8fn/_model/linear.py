@@ -1,12 +1,11 @@
 """Which modules are linear layers, and what they become."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from fp8fn._layers.linear import apply_linear
-from fp8fn._layers.mlp import apply_mlp
 from fp8fn._layers.weights import Weight
 from fp8fn._model.context import Converted, mix_in
 from fp8fn._model.huggingface.modules import is_conv1d, is_linear_forward
@@ -84,12 +83,6 @@ class Fp8Linear(Converted):
         recipe = self.fp8_config.recipe
         return f"{super().extra_repr()}, recipe={name_of(recipe) or 'custom'}".lstrip(", ")
 
-    def gated_mlp(self, x: Tensor, up: "Fp8Linear", down: "Fp8Linear") -> Tensor:
-        """`gated_mlp` with this layer as the gate."""
-        readers = self.fp8_weight(), up.fp8_weight()
-        x, casts = self.fp8_input(x, readers)
-        return apply_mlp(x, *readers, down.fp8_weight(), self.fp8_context.memo, casts)
-
     def fp8_weight(self) -> Weight:
         config, (bins, stored, casts, _) = self.fp8_config, self.fp8_inputs
         if stored is not None:
@@ -105,6 +98,16 @@ class Fp8Linear(Converted):
     def fp8_input(self, x: Tensor, readers: Sequence[Weight]) -> tuple[Tensor, Casts | None]:
         """What `readers` multiply, and its casts if they exist already."""
         return x, None
+
+    def fp8_own_tokens(self, x: Tensor) -> Tensor:
+        """The input as it was before any module around this layer gathered it."""
+        return x
+
+
+def weight_of(layer: Any) -> Weight:
+    """That of an `nn.Linear`, converted or not."""
+    converted = isinstance(layer, Fp8Linear)
+    return layer.fp8_weight() if converted else Weight.fresh(layer.weight, HIGH_PRECISION)
 
 
 def convert_linear(layer: nn.Module, config: LinearConfig) -> None:

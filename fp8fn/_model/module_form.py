@@ -1,6 +1,6 @@
 """The skeleton with weights of its own, as an ordinary module that others may go on changing."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from fp8fn._model.arguments import State
 from fp8fn._model.context import Context, Converted, LayerInputs, mix_in, mix_out
 from fp8fn._model.copying import Closures
 from fp8fn._model.fusion import FusedGatedMlp, FusedRmsNorm, MlpConfig, is_unchanged
+from fp8fn._model.huggingface.adapters import base_layer, is_lora, is_unchanged_lora
 from fp8fn._model.huggingface.loss import CausalLM, Head
 from fp8fn._model.huggingface.modules import is_silu, known_class
 from fp8fn._model.linear import Fp8Linear
@@ -26,9 +27,15 @@ def module_form(
     tensors: Mapping[str, Tensor],
     stored: Mapping[str, Quantized],
     state: State,
+    idle: Container[str],
     group: torch.distributed.ProcessGroup | None,
 ) -> nn.Module:
-    """A copy of `skeleton` that owns `tensors`. `stored` and `state` are by the names of layers."""
+    """A copy of `skeleton` that owns `tensors`. `stored` and `state` are by the names of layers.
+
+    The `idle` entries of the state belong to no converted layer, and are only kept.
+    """
+    kept = {name: scales for name, scales in state.items() if name in idle}
+    state = {name: scales for name, scales in state.items() if name not in idle}
     places = (*skeleton.named_parameters(), *skeleton.named_buffers())
     memo = {id(place): tensors[name] for name, place in places if name in tensors}
     module = Closures(skeleton).deepcopy(skeleton, memo)
@@ -49,7 +56,7 @@ def module_form(
                 owner.register_forward_pre_hook(follow_zero_grad)
         elif _shares(owner):
             mix_in(owner, _Sharing)
-    vars(module)["fp8_state"] = ModuleState(module, group, delayed=bool(state))
+    vars(module)["fp8_state"] = ModuleState(module, group, bool(state), kept)
     return module
 
 
@@ -60,12 +67,15 @@ class _GuardedMlp(Converted):
 
     @property
     def fp8_config(self) -> MlpConfig | None:
-        gate, up, _ = layers = [getattr(self, name) for name in self.fp8_names]
+        parts: dict[str, Any] = {
+            n: base_layer(x) if is_unchanged_lora(x) else x for n, x in self.named_children()
+        }
+        gate, up, _ = layers = [parts[name] for name in self.fp8_names]
         intact = (
             all(isinstance(x, Fp8Linear) and x.bias is None for x in layers)
             and all(type(x).forward is _Sharing.forward for x in layers)
             and gate.fp8_config.recipe == up.fp8_config.recipe
-            and all(is_unchanged(x) and (x in layers or is_silu(x)) for x in self.children())
+            and all(is_unchanged(x) and (x in layers or is_silu(x)) for x in parts.values())
             and not has_global_hooks()
         )
         return self.fp8_names if intact else None
@@ -73,8 +83,11 @@ class _GuardedMlp(Converted):
 
 def _shares(module: nn.Module) -> bool:
     """Whether it reads a memo, or its children have something to share in one."""
+    if is_lora(module):  # what its base layer shares, it shares with those beside this one
+        return False
     return isinstance(module, (Fp8Linear, FusedGatedMlp)) or any(
-        isinstance(x, FusedRmsNorm) or getattr(x, "fp8_followers", ()) for x in module.children()
+        isinstance(x, FusedRmsNorm) or getattr(base_layer(x), "fp8_followers", ())
+        for x in module.children()
     )
 
 

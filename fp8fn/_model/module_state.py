@@ -84,30 +84,40 @@ def _leaves(layers: list[DelayedLinear]) -> list[Tensor]:
 class ModuleState:
     """The `fp8_state` of a module from `to_module`."""
 
-    def __init__(self, module: nn.Module, group: dist.ProcessGroup | None, delayed: bool) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        group: dist.ProcessGroup | None,
+        delayed: bool,
+        kept: State | None = None,
+    ) -> None:
         # Weak, so that dropping the module frees its weights at once.
         self._module: Callable[[], Any] = weakref.ref(module)
         self._group, self._delayed = group, delayed
+        self._kept = _copied(kept or {})  # the entries of adapters in high precision
         self._idle: set[int] = set()  # the optimizers that have stepped since the last observation
         if delayed:
             _modules[module] = self
             _watch_optimizers()
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return ModuleState, (self._module(), self._group if self._delayed else None, self._delayed)
+        group = self._group if self._delayed else None
+        return ModuleState, (self._module(), group, self._delayed, self._kept)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ModuleState":
-        return ModuleState(copy.deepcopy(self._module(), memo), self._group, self._delayed)
+        module = copy.deepcopy(self._module(), memo)
+        return ModuleState(module, self._group, self._delayed, self._kept)
 
     def state_dict(self) -> State:
         """A copy of the scale state, as `apply` and `to_module` take it."""
-        state: Any = {layer.fp8_config.name: layer.fp8_scales for layer in self._layers()}
-        return cast(State, tree_map(lambda bins: bins.detach().clone(), state))
+        return _copied({x.fp8_config.name: x.fp8_scales for x in self._layers()} | self._kept)
 
     def load_state_dict(self, state: State) -> None:
         """Take a copy of `state`, and drop the observations since the last step."""
         layers = self._layers()
-        check_names("state", state, {x.fp8_config.name: x for x in layers}, "load_state_dict")
+        expected = {x.fp8_config.name: x for x in layers} | self._kept
+        check_names("state", state, expected, "load_state_dict")
+        self._kept = _copied({name: state[name] for name in self._kept})
         for layer in layers:
             layer.fp8_load("load_state_dict", state[layer.fp8_config.name])
 
@@ -146,6 +156,10 @@ class ModuleState:
         if (module := self._module()) is None:
             raise ReferenceError("fp8_state: its module is gone. Keep the result of to_module.")
         return _layers(module)
+
+
+def _copied(state: Any) -> State:
+    return cast(State, tree_map(lambda bins: bins.detach().clone(), state))
 
 
 def _layers(module: nn.Module) -> list[DelayedLinear]:

@@ -14,6 +14,7 @@ from typing import Any
 from torch import nn
 
 from fp8fn._internals import has_hooks
+from fp8fn._model.huggingface.adapters import base_layer
 from fp8fn._model.selection import Selected
 
 _UNCONDITIONAL = (ast.Assign, ast.AnnAssign, ast.Expr, ast.Return)
@@ -21,11 +22,13 @@ _CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.ListComp, ast.GeneratorEx
 
 
 def match(module: nn.Module, selected: Selected) -> list[list[nn.Module]] | None:
-    """The groups of such layers among the children of `module`."""
+    """The groups of such layers among the children of `module`, or under their adapters."""
     layers = {
         name: layer
-        for name, layer in module.named_children()
-        if type(layer) is nn.Linear and selected.fusable_recipe(layer) and not has_hooks(layer)
+        for name, child in module.named_children()
+        if type(layer := base_layer(child)) is nn.Linear
+        and selected.fusable_recipe(child)
+        and not (has_hooks(child) or has_hooks(layer))
     }
     if len(layers) < 2 or "forward" in vars(module):
         return None

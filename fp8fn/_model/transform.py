@@ -23,8 +23,9 @@ from fp8fn._model.blocks import Recomputed, compile_blocks
 from fp8fn._model.context import NO_CONTEXT, NO_INPUTS, Context, LayerInputs, mix_in
 from fp8fn._model.converters import convert
 from fp8fn._model.dither import dithered, warn_if_narrow
+from fp8fn._model.huggingface.adapters import has_dora
 from fp8fn._model.huggingface.loss import LossLabels, open_loss, plain_head, take_loss
-from fp8fn._model.huggingface.modules import disable_cache, has_dora
+from fp8fn._model.huggingface.modules import disable_cache
 from fp8fn._model.module_form import module_form
 from fp8fn._model.selection import Globs, Recipes, Selection, select
 from fp8fn._model.skeleton import Skeleton, real_buffers, weightless_copy
@@ -36,6 +37,8 @@ from fp8fn._state import Device, init_linear_state
 
 Tensors = dict[str, Tensor]
 Inputs = dict[str, LayerInputs]
+
+_DELAYED = Recipe.named("delayed")
 
 
 def transform(
@@ -57,6 +60,9 @@ def transform(
 
     `recipe` may be a dict from such globs to recipes. Where several match a layer, the one that
     matches the fewest layers wins, and then the last. "*" sets the default in place of "rowwise".
+
+    PEFT's adapters stay in high precision, unless a recipe's glob matches nothing but adapters. A
+    glob that matches no name in a `PeftModel` is tried on the names of the model within it.
 
     With `fuse`, a module that is exactly a SwiGLU MLP becomes `gated_mlp`, and one that is exactly
     RMSNorm is fused with the casts of its result. Both keep less for backward. On a GPU, layers
@@ -97,7 +103,9 @@ class Transformed:
         self.recipe: Recipe = selection.usual_recipe
         self.recipes = selection.recipes
         self.layers = tuple(self.recipes)
-        self._delayed = tuple(name for name, recipe in self.recipes.items() if recipe.delayed)
+        delayed = {name for name, recipe in self.recipes.items() if recipe.delayed}
+        stateful = delayed.union(selection.idle)
+        self._delayed = tuple(name for name, _ in module.named_modules() if name in stateful)
         self.frozen = tuple(name for name, p in module.named_parameters() if not p.requires_grad)
         self.buffers = real_buffers(module)
         self._params = {name: param.detach() for name, param in module.named_parameters()}
@@ -124,7 +132,7 @@ class Transformed:
 
     def _wrap(self, module: nn.Module, copy: nn.Module) -> None:
         """The changes to `copy` that go around its converted layers."""
-        _, _, recomputed, compiled = self._selection
+        recomputed, compiled = self._selection.recomputed, self._selection.compiled
         for name in recomputed:
             mix_in(copy.get_submodule(name), Recomputed)
         compile_blocks(map(copy.get_submodule, compiled))
@@ -273,7 +281,8 @@ class Transformed:
             else:
                 values = dequantize(x).detach() if isinstance(x, Quantized) else x.detach().clone()
                 tensors[key] = nn.Parameter(values, requires_grad=key not in self.frozen)
-        return module_form(self._skeleton.modules[""], tensors, stored, state, group)
+        root, idle = self._skeleton.modules[""], self._selection.idle
+        return module_form(root, tensors, stored, state, idle, group)
 
     def _own(self, name: str, whole: Tensor) -> Tensor:
         """A copy of what this process holds of a parameter."""
@@ -411,13 +420,14 @@ class Transformed:
         check_names("state", state, dict.fromkeys(self._delayed))
         inputs = {}
         for name in self._delayed:
-            bins = linear_bins("apply", f"state[{name!r}]", self.recipes[name], state[name])
+            bins = linear_bins("apply", f"state[{name!r}]", _DELAYED, state[name])
             if device.type != "meta" and any(x is not None and x.is_meta for x in bins):
                 raise ValueError(
                     f"apply: the parameters are on {device}, but state[{name!r}] is on the meta "
                     f"device. Make the state with model.init_state(device={str(device)!r})."
                 )
-            inputs[name] = LayerInputs(bins)
+            if name in self.recipes:
+                inputs[name] = LayerInputs(bins)
         return inputs
 
 

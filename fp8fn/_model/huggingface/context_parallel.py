@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp8fn._model.huggingface.adapters import base_model
 from fp8fn._model.huggingface.attention import documents_of, other_layer_types, unknown_option
 from fp8fn._model.huggingface.modules import is_causal_lm
 
@@ -14,7 +15,7 @@ _IMPLEMENTATION = "fp8fn_ring"
 
 def check_model(module: Any) -> None:
     """Tokens may meet in attention alone, and only in ways that the ring has."""
-    if reason := _obstacle(module):
+    if reason := _obstacle(base_model(module)):
         raise ValueError(
             f"parallelize: the axis 'cp' cannot cut the sequences of {type(module).__name__}, "
             f"because {reason}. A model written by hand can call ring_attention itself."

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from fp8fn._internals import has_hooks
 from fp8fn._layers.cross_entropy import IGNORED, as_labels, check_labels, chunked_loss
-from fp8fn._layers.weights import Weight
 from fp8fn._model.context import Context, Converted, mix_in
+from fp8fn._model.huggingface.adapters import trained_copy
 from fp8fn._model.huggingface.modules import find_head, is_causal_lm
-from fp8fn._model.linear import HIGH_PRECISION, Fp8Linear, is_plain_linear
+from fp8fn._model.linear import is_plain_linear, weight_of
 
 _REFUSED = "loss: this model {}. Use apply(..., labels=labels).loss, which holds all the logits."
 
@@ -47,12 +47,10 @@ def plain_head(module: nn.Module) -> str | None:
     """The name of the head, if it is an `nn.Linear` that does nothing else."""
     if (name := find_head(module)) is None:
         return None
-    head = module.get_submodule(name)
-    return (
-        name
-        if isinstance(head, nn.Linear) and is_plain_linear(head) and not has_hooks(head)
-        else None
-    )
+    head = trained_copy(module.get_submodule(name))
+    if not isinstance(head, nn.Linear) or not is_plain_linear(head) or has_hooks(head):
+        return None
+    return next(name for name, layer in module.named_modules() if layer is head)
 
 
 def has_loss_function(module: nn.Module) -> bool:
@@ -109,8 +107,7 @@ def take_loss(run: Callable[[Context], Any], labels: LossLabels) -> Tensor:
     def head(layer: Any, x: Tensor) -> Tensor:
         """Notes the loss, and returns NaN in place of the logits."""
         check_labels("loss", x, labels.ids)
-        converted = isinstance(layer, Fp8Linear)
-        weight = layer.fp8_weight() if converted else Weight.fresh(layer.weight, HIGH_PRECISION)
+        weight = weight_of(layer)
         loss = chunked_loss(x, weight, layer.bias, labels.ids, labels.divisor, labels.ignore_index)
         # fp32, so that a model's `logits.float()` gives the same tensor.
         nan = torch.full((), torch.nan, dtype=torch.float32, device=x.device)

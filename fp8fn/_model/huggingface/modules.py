@@ -1,4 +1,4 @@
-"""Recognising the modules of transformers and PEFT, and turning off what cannot be pure in them."""
+"""Recognising the modules of transformers, and turning off what cannot be pure in them."""
 
 import dis
 import sys
@@ -69,11 +69,6 @@ def attention_heads(module: nn.Module) -> tuple[int, int | None, int] | None:
         return None
     queries = getattr(module.config, "num_attention_heads", None)
     return head_dim, queries, getattr(module, "num_key_value_groups", 1)
-
-
-def has_dora(module: nn.Module) -> bool:
-    """Whether this is a layer of PEFT that takes the norm of its base layer's weight."""
-    return bool(getattr(module, "lora_magnitude_vector", None))
 
 
 def check_no_checkpointing(module: nn.Module) -> None:

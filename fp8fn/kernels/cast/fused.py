@@ -119,6 +119,15 @@ def swiglu_grads(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor
     return torch.ops.aten.silu_backward(grad * up, gate), grad * F.silu(gate)
 
 
+def swiglu_values(
+    gated: Gated, grad: Tensor | None, dtype: torch.dtype, earlier: Tensor
+) -> list[Tensor]:
+    """Backward, in `dtype`: the product and, given its `grad`, the gradients of gate and up."""
+    gate, up = gated.after(earlier).values(earlier)
+    grads = () if grad is None else swiglu_grads(grad, gate, up)
+    return [x.to(dtype) for x in (swiglu(gate, up), *grads)]
+
+
 def prepare_swiglu(
     gate: Tensor,
     up: Tensor,

@@ -7,6 +7,7 @@ from torch import nn
 from fp8fn._model.blocks import Compiled
 from fp8fn._model.context import mix_in
 from fp8fn._model.fusion import FusedGatedMlp
+from fp8fn._model.huggingface.adapters import adapter_modules, base_layer, is_lora
 from fp8fn._model.huggingface.modules import is_conv1d
 from fp8fn._model.linear import HIGH_PRECISION, Fp8Linear, LinearConfig, convert_linear
 from fp8fn._names import join_name
@@ -76,15 +77,20 @@ def shard_modules(
         owner.fp8_mesh = MeshConfig(dp, tp, plan.sequence_parallel, style, shards, rows)
     for name, owner in copy.named_modules():
         if owner.fp8_mesh.style == "gather":
-            mix_in(owner, mixins.GatherInput, fp8_columns=_columns(name, owner))
+            columns = _columns(name, owner)
+            mix_in(owner, mixins.GatherInput, fp8_columns=columns)
+            for layer in owner.modules():
+                if is_lora(layer) and layer.base_layer in columns:
+                    mix_in(layer, mixins.GatheredLora)
         if isinstance(owner, FusedGatedMlp) and owner.fp8_config:
-            parts = [getattr(owner, part).fp8_mesh for part in owner.fp8_config]
+            parts = [base_layer(getattr(owner, part)).fp8_mesh for part in owner.fp8_config]
             if [part.style for part in parts] not in _MLP_STYLES or any(p.rows for p in parts):
                 owner.fp8_config = None
 
 
 def _columns(name: str, module: nn.Module) -> tuple[ShardedLinear, ...]:
-    columns = [m for m in sharded_layers(module).values() if m.fp8_mesh.style == "column"]
+    layers, adapters = sharded_layers(module).values(), adapter_modules(module)
+    columns = [m for m in layers if m.fp8_mesh.style == "column" and m not in adapters]
     if not columns:
         raise ValueError(f"parallelize: {name!r} is 'gather', but has no column layer.")
     return tuple(columns)

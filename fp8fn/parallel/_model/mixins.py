@@ -24,6 +24,10 @@ from fp8fn.parallel._linear.route import Sharded, sharded
 from fp8fn.parallel._sharding.reductions import local_index
 
 SHARD = "fp8_shard_{}"  # the name under which a module holds its shard of a parameter
+_CHANGED = (
+    "apply: a module in the style 'gather' must hand its input unchanged to its column layers. "
+    "Leave that style out, and each layer gathers for itself."
+)
 
 
 class MeshConfig(NamedTuple):
@@ -66,7 +70,7 @@ class ShardedLinear(Fp8Linear, OnMesh):
     fp8_shard_weight: Tensor
     # No class defaults: Dynamo would compile again once its first call had set them on the module.
     fp8_prefetched: Tensor | None
-    fp8_gathered: tuple[Tensor, Casts | None] | None
+    fp8_gathered: tuple[Tensor, Casts | None, Tensor] | None  # all tokens, casts, this rank's
 
     def fp8_weight(self) -> Weight:
         return self.sharded_weight(self.fp8_shard_weight, self.fp8_inputs)
@@ -93,16 +97,34 @@ class ShardedLinear(Fp8Linear, OnMesh):
 
     def fp8_input(self, x: Tensor, readers: Sequence[Weight]) -> tuple[Tensor, Casts | None]:
         if self.fp8_gathered is not None:
-            stand_in, casts = self.fp8_gathered
-            if casts and x is not stand_in:
-                raise ValueError(
-                    "apply: a module in the style 'gather' must hand its input unchanged to its "
-                    "column layers. Leave that style out, and each layer gathers for itself."
-                )
+            whole, casts, own = self.fp8_gathered
+            x = whole if x is own else x
+            if casts and x is not whole:
+                raise ValueError(_CHANGED)
             return x, casts
         if self.fp8_mesh.style != "column" or self.fp8_context.sequence is None:
             return x, None
         return gather_input(x, readers, self.fp8_context.sequence.shape[0])
+
+    def fp8_own_tokens(self, x: Tensor) -> Tensor:
+        if self.fp8_gathered is None:
+            return x
+        whole, _, own = self.fp8_gathered
+        if x is not whole:
+            raise ValueError(_CHANGED)
+        return own
+
+
+class GatheredLora(OnMesh):
+    """LoRA within a module that gathers its input, perhaps as a stand-in that holds no values.
+
+    A multiplies this rank's tokens, and B, as a column layer, gathers that narrow result.
+    """
+
+    base_layer: ShardedLinear
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return super().forward(self.base_layer.fp8_own_tokens(x), *args, **kwargs)
 
 
 class FsdpUnit(OnMesh):
@@ -192,7 +214,7 @@ class GatherInput(OnMesh):
         def gather(x: Tensor) -> Any:
             gathered = self.fp8_columns[0].fp8_input(x, _weights(self.fp8_columns))
             for layer in self.fp8_columns:
-                layer.fp8_gathered = gathered
+                layer.fp8_gathered = *gathered, x
             return gathered[0]
 
         try:

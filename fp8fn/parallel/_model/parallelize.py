@@ -12,7 +12,7 @@ from fp8fn._autodiff.enclosing import mapped_axes
 from fp8fn._internals import torch_pytree
 from fp8fn._layers.cross_entropy import IGNORED
 from fp8fn._model.context import NO_CONTEXT, NO_INPUTS, Context, LayerInputs
-from fp8fn._model.huggingface import context_parallel
+from fp8fn._model.huggingface import adapters, context_parallel
 from fp8fn._model.huggingface.loss import LossLabels, as_loss_function, has_loss_function
 from fp8fn._model.huggingface.modules import disable_cache
 from fp8fn._model.selection import Globs, Recipes, Selection, select
@@ -69,6 +69,8 @@ def parallelize(
     - "gather": a module that only hands its first argument to column layers, and may read its
       shape. It is gathered once for all of them.
 
+    A LoRA layer takes a style as its base layer would, so a PEFT model needs no other plan.
+
     Call `apply` in the body of `shard_map`, with `specs` for the parameters, `P()` for the state
     and `batch_spec` for the batch.
     """
@@ -92,7 +94,10 @@ def _assign(
         )
     if sizes.get("cp", 1) > 1:
         context_parallel.check_model(module)
-    return plans.assign(module, plan, sizes.get("tp", 1), tp_rank)
+    assignment = plans.assign(module, plan, sizes.get("tp", 1), tp_rank)
+    by_tp = "tp" if assignment.sequence_parallel else None
+    adapters.check_axes(module, sizes, "cp" if sizes.get("cp", 1) > 1 else by_tp)
+    return assignment
 
 
 class Parallelized(Transformed):

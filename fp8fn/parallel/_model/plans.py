@@ -1,5 +1,6 @@
 """Tensor-parallel plans: which module gets which style, and whether a mesh fits them."""
 
+import functools
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,9 +9,11 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from fp8fn._checks import nearest
+from fp8fn._model.huggingface import adapters
 from fp8fn._model.huggingface.families import JOINED_PROJECTIONS, PLANS
 from fp8fn._model.huggingface.modules import attention_heads, find_head, known_class
 from fp8fn._model.linear import is_linear, obstacle
+from fp8fn._model.selection import matching_modules
 from fp8fn._names import is_inside
 from fp8fn.parallel._comm.mesh import ALONE, Axis, span
 
@@ -53,10 +56,21 @@ def assign(module: nn.Module, plan: Mapping[str, str] | None, ranks: int, rank: 
     result = Assignment(_styles(module, _ready_plan(module) if plan is None else plan))
     if "gather" in result.styles.values() and not result.sequence_parallel:
         raise ValueError("parallelize: the plan has 'gather', but no 'split' that cuts the tokens.")
-    for name, style in result.styles.items():
+    for name, style in list(result.styles.items()):
         if style in ("column", "row", "vocabulary"):
+            adapters.check_shardable(name, module.get_submodule(name))
             _fit(module, name, result, ranks, rank)
+            _hand_down(module, name, result)
     return result
+
+
+def _hand_down(module: nn.Module, name: str, result: Assignment) -> None:
+    """The style of a LoRA layer is that of its base layer, and of one half of each adapter."""
+    style, rows = result.styles.pop(name), result.shared_heads.pop(name, None)
+    for part in (adapters.base_name(module, name), *adapters.halves(module, name, style)):
+        result.styles[part] = style
+        if rows is not None:
+            result.shared_heads[part] = rows
 
 
 def vocabulary(
@@ -67,11 +81,13 @@ def vocabulary(
         return ALONE, None
     if (head := find_head(module)) is None:
         return None
+    head = adapters.base_name(module, head)
     is_sharded = assignment.styles.get(head) == "column"
     return (tp, features(module.get_submodule(head))[0]) if is_sharded else (ALONE, None)
 
 
 def _ready_plan(module: nn.Module) -> Mapping[str, str]:
+    module = adapters.base_model(module)
     if (name := known_class(module, PLANS)) is None:
         raise ValueError(
             f"parallelize: the mesh has the axis 'tp', but there are ready plans only for "
@@ -81,20 +97,21 @@ def _ready_plan(module: nn.Module) -> Mapping[str, str]:
 
 
 def _styles(module: nn.Module, plan: Mapping[str, str]) -> dict[str, str]:
-    names, styles = [name for name, _ in module.named_modules()], dict[str, str]()
+    modules, styles = dict(module.named_modules()), dict[str, str]()
     for glob, style in plan.items():
         if style not in STYLES:
             raise ValueError(f"parallelize: plan[{glob!r}] is {style!r}, not one of {STYLES}.")
-        matches = [name for name in names if fnmatchcase(name, glob)]
+        found = set(matching_modules(module, functools.partial(fnmatchcase, pat=glob)))
+        matches = [name for name, owner in modules.items() if owner in found]
         if not matches:
             raise ValueError(
                 f"parallelize: the plan's glob {glob!r} matches no module. The nearest are "
-                f"{nearest(glob, names)}."
+                f"{nearest(glob, modules)}."
             )
         for name in matches:
             if styles.setdefault(name, style) != style:
                 raise ValueError(f"parallelize: {name!r} is both {styles[name]!r} and {style!r}.")
-    return {name: styles[name] for name in names if name in styles}
+    return {name: styles[name] for name in modules if name in styles}
 
 
 def can_shard(module: nn.Module, name: str) -> bool:
@@ -114,10 +131,11 @@ def features(layer: nn.Module) -> tuple[int, int]:
 
 
 def _fit(module: nn.Module, name: str, result: Assignment, ranks: int, rank: int) -> None:
-    layer, style = module.get_submodule(name), result.styles[name]
+    base, style = adapters.base_name(module, name), result.styles[name]
+    layer = module.get_submodule(base)
     if style == "vocabulary" and isinstance(layer, nn.Embedding) and layer.max_norm is None:
         size = layer.num_embeddings
-    elif style != "vocabulary" and can_shard(module, name):
+    elif style != "vocabulary" and can_shard(module, base):
         size = features(layer)[style == "row"]
     else:
         kind = (
