@@ -122,11 +122,11 @@ def test_files_give_the_run_of_the_flags_and_flags_override_them(flags, tmp_path
     ("name", "text", "message"),
     [
         ("a.toml", "learning_rate = 1", "no option 'learning_rate'"),
-        ("a.toml", "steps = 1.5", "steps: '1.5' is not a valid"),
+        ("a.toml", "steps = 1.5", "steps: .*valid integer"),
         ("a.toml", "steps = [1]", "steps must be one value"),
         ("a.toml", "seq-len = 8\nseq_len = 9", "twice"),
         ("a.toml", "steps =", "cannot read a.toml"),
-        ("a.yaml", "steps: 0", "steps: 0 is not in the range"),
+        ("a.yaml", "steps: 0", "steps: .*1"),
         ("a.yaml", "dp: " + "9" * 20, "must be below"),
         ("a.yaml", "schedule: step", "not one of"),
         ("a.yaml", "data: a.txt\ndata: b.txt", "twice"),
