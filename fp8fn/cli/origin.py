@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import fnmatch
 import hashlib
+import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,8 +25,6 @@ from fp8fn.checkpoint._stored import Entry
 from fp8fn.cli import UserError
 from fp8fn.cli.configs import loading, read_config
 
-# For a hub id, the first of these that it has is downloaded.
-_WEIGHTS = (["model*.safetensors", "model.safetensors.index.json"], ["pytorch_model*.bin*"])
 _SAMPLES, _SAMPLE_BYTES = 16, 4096  # of each tensor, for the fingerprint
 
 
@@ -67,9 +67,16 @@ class Origin(NamedTuple):
 
     def fetch_companions(self) -> None:
         """Have a hub model's processor files and the like in the cache."""
-        if not self.is_local:
-            with loading(self.name), contextlib.suppress(FileNotFoundError):  # offline
-                self._download([*OF_MODEL, *OF_TOKENIZER])
+        if self.is_local:
+            return
+        try:
+            files = huggingface_hub.list_repo_files(self.name)
+        except Exception:  # offline, where the cache has to do. The errors vary with the client.
+            return
+        with loading(self.name):
+            for pattern in (*OF_MODEL, *OF_TOKENIZER):
+                for file in fnmatch.filter(files, pattern):
+                    self._download(file)
 
     def stores_own_head(self, module: Any) -> bool:
         """Whether the files hold a head unlike the embedding that `module` ties it to."""
@@ -109,15 +116,20 @@ class Origin(NamedTuple):
     def _folder(self) -> Path:
         if self.is_local:
             return Path(self.name)
-        for patterns in _WEIGHTS:
-            folder = self._download(["config.json", *patterns])
-            if any((folder / name).exists() for name in _stored.USUAL_FILES):
-                break
-        return folder
+        # File by file, as transformers does: mirrors of the hub may not list a commit's files.
+        for name in _stored.USUAL_FILES:
+            try:
+                first = self._download(name, self.revision)
+            except huggingface_hub.errors.EntryNotFoundError:
+                continue
+            index = json.loads(first.read_bytes())["weight_map"] if first.suffix == ".json" else {}
+            for other in sorted({"config.json", *index.values()}):
+                self._download(other, revision=first.parent.name)
+            return first.parent
+        raise FileNotFoundError("it has no weights on the hub or in the cache.")
 
-    def _download(self, patterns: list[str]) -> Path:
-        options: dict[str, Any] = {"revision": self.revision, "allow_patterns": patterns}
-        return Path(huggingface_hub.snapshot_download(self.name, **options))
+    def _download(self, file: str, revision: str | None = None) -> Path:
+        return Path(huggingface_hub.hf_hub_download(self.name, file, revision=revision))
 
 
 def _fingerprint(entries: list[Entry]) -> str:
