@@ -1,6 +1,7 @@
 """`fp8fn data`: the records as the model will see them."""
 
 import itertools
+import os
 import sys
 from typing import Annotated
 
@@ -36,8 +37,12 @@ def data(
     totals = "\n".join(describe("Data", sequences))
     if json:
         typer.echo(printable(totals, keep="\n"), err=True)
-        for index in range(len(corpus)):
-            _print_json(corpus, *corpus.bounds[index : index + 2].tolist())
+        try:
+            for index in range(len(corpus)):
+                _print_json(corpus, *corpus.bounds[index : index + 2].tolist())
+            sys.stdout.flush()
+        except BrokenPipeError:  # as under `head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return
     if records:
         say("The loss counts the tokens between ⟦ and ⟧.\n")

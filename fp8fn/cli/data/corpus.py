@@ -57,9 +57,9 @@ class Corpus:
         return tokens, tokens + self._label_minus_token[index]
 
 
-def load_corpus(source: Any, patterns: Sequence[str] | None) -> Corpus:
+def load_corpus(source: Any, patterns: Sequence[str] | None, date: str | None = None) -> Corpus:
     """What --data stands for, in the tokens of `source`, a `LanguageModel`."""
-    encoder = Encoder(source.tokenizer, source.name)
+    encoder = Encoder(source.tokenizer, source.name, date)
     if patterns:
         corpus = _load_files(encoder, patterns)
     else:

@@ -11,10 +11,10 @@ from fp8fn.cli import UserError
 from fp8fn.cli.data.files import DataFile
 
 _BLOCK = 2**16
-# Given every code page, the library takes most Western text for Central European or Arabic.
+# The likeliest first. Left to itself, the library takes most Western text for Central European.
 _ENCODINGS = [
     *("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"),
-    *("cp1252", "cp1251", "cp932", "gb18030", "cp949"),
+    *("cp1252", "cp1251", "cp1250", "cp1253", "cp932", "gb18030", "cp949"),
 ]
 
 
@@ -61,11 +61,15 @@ def _encoding(sample: bytes) -> str:
     first = re.search("[^\x01-\x7f]+", sample.decode(errors="surrogateescape"))
     if first is None or not re.search("[\0\udc80-\udcff]", first[0]):
         return "utf-8"
-    match = charset_normalizer.from_bytes(
+    matches = charset_normalizer.from_bytes(
         sample, steps=len(sample) // 512 + 1, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    ).best()
-    alike = match.could_be_from_charset if match else ["utf_8"]  # all give the sample one text
-    return codecs.lookup(min(alike, key=_ENCODINGS.index)).name
+    )
+    ranked = [
+        (match.chaos, -match.multi_byte_usage, _ENCODINGS.index(name))
+        for match in matches
+        for name in match.could_be_from_charset
+    ]
+    return codecs.lookup(_ENCODINGS[min(ranked)[2] if ranked else 0]).name
 
 
 def _sample(file: DataFile) -> bytes:

@@ -12,6 +12,7 @@ from fp8fn.cli.batches import Batch
 from fp8fn.cli.data import legacy
 from fp8fn.cli.data.corpus import Corpus, load_corpus, plural
 from fp8fn.cli.data.sequences import HELD_OUT_SHARE, Packed, Windows
+from fp8fn.cli.data.tokenizing import today
 
 _MOST_HELD_OUT = 64  # sequences of text
 
@@ -29,6 +30,7 @@ class Batches:
     held: range
     batch_size: int
     seed: int
+    date: str
     _order: tuple[int, np.ndarray] | None = field(default=None, init=False, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -115,13 +117,16 @@ def load_batches(
     seq_len: int,
     seed: int,
     version: int = 2,
+    date: str | None = None,
 ) -> Batches:
     """What --data and --eval-data stand for, in the tokens of `source`, a `LanguageModel`.
 
-    `version` is that of the run's folder.
+    `version` is that of the run's folder. Some chat templates write the `date`, so a run that
+    resumes passes the one of its first batches.
     """
     source.check_length(seq_len)
-    corpus = (legacy.load_corpus if version == 1 else load_corpus)(source, data)
+    date = date or today()
+    corpus = legacy.load_corpus(source, data) if version == 1 else load_corpus(source, data, date)
     hold_out = not eval_data or version == 1  # a run of version 1 always held its end out
     sequences: Windows | Packed
     if corpus.is_text:
@@ -141,7 +146,7 @@ def load_batches(
     training = len(sequences) - held
     evaluation, rows = sequences, range(training, len(sequences))
     if eval_data:
-        other = load_corpus(source, eval_data)
+        other = load_corpus(source, eval_data, date)
         evaluation = Windows(other, seq_len, tail=True) if other.is_text else Packed(other, seq_len)
         rows = range(len(_not_empty(evaluation)))
     return Batches(
@@ -151,6 +156,7 @@ def load_batches(
         held=rows,
         batch_size=batch_size,
         seed=seed,
+        date=date,
     )
 
 

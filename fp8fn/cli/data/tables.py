@@ -16,6 +16,7 @@ Rows = Iterator[tuple[str, object]]
 
 _BATCH_BYTES = 2**20
 _DELIMITERS = ",\t;|"
+_NO_DELIMITER = "\x1f"  # one column does not show which it is, and needs none
 _HEADER_WITHIN = 20  # lines: a title may stand above it
 _LAST_CELL = "\0"  # in no text file
 
@@ -80,6 +81,7 @@ def is_table(head: str) -> bool:
 def read_csv(file: DataFile, head: str, blocks: Iterator[str]) -> Rows:
     """Each row that is not blank. Cells stay strings."""
     start, delimiter, names = _header(file, head)
+    is_spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])  # as in "a, b"
     columns = {str(i): name for i, name in enumerate(names) if name.strip().lower() in FIELDS}
     if len({name.strip().lower() for name in columns.values()}) < len(columns):
         raise UserError(f"{file.name} has two columns of one name: {', '.join(columns.values())}.")
@@ -101,8 +103,16 @@ def read_csv(file: DataFile, head: str, blocks: Iterator[str]) -> Rows:
             file.share_read = (read := read + size) / total
             is_header = len(names) > 1 and cells == list(columns.values())  # of a joined file
             if any(map(str.strip, cells)) and not is_header:
+                if is_spaced:
+                    cells = [_unspaced(x, where) if i != "0" else x for i, x in row.items()]
                 yield where, dict(zip(columns.values(), cells, strict=True))
     raise UserError(f"{file.name}, row {number}: a quote is never closed.")
+
+
+def _unspaced(cell: str, where: str) -> str:
+    if cell.startswith(' "'):
+        raise UserError(f"{where}: a space stands before the quote that opens a cell. Remove it.")
+    return cell.removeprefix(" ")
 
 
 def _header(file: DataFile, head: str) -> tuple[int, str, list[str]]:
@@ -118,7 +128,8 @@ def _header(file: DataFile, head: str) -> tuple[int, str, list[str]]:
         if names_a_kind(names):
             if any(line.strip() and not line.startswith("sep=") for line in lines[:number]):
                 file.notes.append(f"has its header in line {number + 1}, and is read from there")
-            return sum(len(line) + 1 for line in lines[: number + 1]), delimiter, names
+            start = sum(len(line) + 1 for line in lines[: number + 1])
+            return start, delimiter if len(names) > 1 else _NO_DELIMITER, names
     first = sorted((names for number, _, names in splits if number == splits[0][0]), key=len)
     raise unknown_kind(f"{file.name}, a table", first[-1] if first else [])
 

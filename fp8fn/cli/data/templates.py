@@ -5,6 +5,8 @@ no prefix of the whole. Each turn is therefore found in the whole text, as what 
 content is swapped for a sentinel. It then grows back to the generation prompt, and on to its end.
 """
 
+import datetime
+import functools
 import json
 import os
 import re
@@ -20,6 +22,7 @@ Span = tuple[int, int]
 _WORD = "fp8fnsentinel"  # survives a template that escapes what is not ASCII
 _SENTINEL = f"\U0010fffd{_WORD}\U0010fffd"
 _WRITTEN = ("content", "reasoning_content", "thinking", "reasoning")
+_THINK = re.compile("</?think>")
 
 
 class Rendered(NamedTuple):
@@ -40,10 +43,11 @@ class _Frame(NamedTuple):
 
 
 class ChatTemplate:
-    """A tokenizer's template. A conversation that it cannot render is a ValueError."""
+    """A tokenizer's template on some day. A conversation that it cannot render is a ValueError."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, date: str) -> None:
         self._tokenizer, self._frames = tokenizer, dict[str, _Frame]()
+        self._date = date
         added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
         self._marker = re.compile("|".join([*map(re.escape, added), r"<[^<>\s]+>"]))
 
@@ -53,17 +57,17 @@ class ChatTemplate:
         spans, notes, floor = [], set(), 0
         for index, message in enumerate(chat.messages):
             if message["role"] != "assistant":
-                content = message["content"].strip()
-                if (
-                    content not in text
-                    and json.dumps(content, ensure_ascii=False)[1:-1] not in text
-                ):
+                if _lacks(text, message["content"]):
                     notes.add(f"a {message['role']} message that the template drops or changes")
                 continue
             start, end = self._turn(chat, index, text, frame, floor)
             floor = max(floor, end)
             if any(name not in text[start:end] for name in _called(message)):
                 notes.add("tool calls that the template drops")
+                start = start if message["content"] else end  # or it learns to say nothing
+            parts = [part for key in _WRITTEN for part in _THINK.split(str(message.get(key) or ""))]
+            if any(_lacks(text, part) for part in parts):
+                notes.add("reasoning or other text of the assistant that the template drops")
             if marked:
                 starts = [first for first, last in marked if first < end and last >= start]
                 start = max(start, min(starts, default=end))
@@ -75,9 +79,13 @@ class ChatTemplate:
             notes.add("no end-of-turn token after the last turn, since the template writes none")
         return Rendered(text, spans, notes)
 
+    def _source(self, chat: Chat) -> str:
+        return _on_date(self._tokenizer.get_chat_template(None, chat.tools), self._date)
+
     def _text(self, chat: Chat, messages: list[Message], prompt: bool = False) -> str:
         options = chat.options | {"add_generation_prompt": prompt, "tokenize": False}
         try:
+            options["chat_template"] = self._source(chat)
             return self._tokenizer.apply_chat_template(messages, tools=chat.tools, **options)
         except Exception as error:  # a template is a program, and may raise anything
             reason = " ".join(str(error).split())[:200]
@@ -105,7 +113,7 @@ class ChatTemplate:
 
     def _marked(self, chat: Chat, text: str) -> list[Span]:
         """What the template puts in generation markers, if it has any."""
-        template = self._tokenizer.get_chat_template(None, chat.tools)
+        template = self._source(chat)
         if not re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", template):
             return []
         options = self._tokenizer.special_tokens_map | chat.options
@@ -155,8 +163,10 @@ class ChatTemplate:
         written += [] if "tool_calls" in message else ["content"]
         messages[index] = _map_arguments(_swapped, message) | dict.fromkeys(written, _SENTINEL)
         other = self._text(chat, messages)
-        if other == text:
-            return floor, floor
+        if other == text:  # the template drops its tool calls, or all of it
+            messages[index] = message | {"content": _SENTINEL}
+            if (other := self._text(chat, messages)) == text:
+                return floor, floor
         first = _common(text, other)
         last = len(text) - _common(text[first:][::-1], other[first:][::-1])
 
@@ -177,8 +187,18 @@ class ChatTemplate:
         alone = self._text(chat, messages[: index + 1]).rpartition(_WORD)[2]
         tail = text[last : max(last, len(text) - len(after) + _common(after, alone))]
         ends = [tail.index(x) + len(x) for x in map(str.strip, closings) if x and x in tail]
+        if not frame.last_closing and (following := self._marker.match(text, last + len(tail))):
+            return start, following.end()  # the next role's token is what ends a turn
         ends = ends or [found.end() for found in self._marker.finditer(tail)][-1:]
         return start, last + min(ends, default=len(tail))
+
+
+@functools.lru_cache
+def _on_date(template: str, date: str) -> str:
+    """The template with a date in place of the clock, so that its tokens are the same tomorrow."""
+    day = datetime.date.fromisoformat(date)
+    call = r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)"""
+    return re.sub(call, lambda found: json.dumps(day.strftime(found[2])), template)
 
 
 def _common(a: str, b: str) -> int:
@@ -189,6 +209,11 @@ def _common(a: str, b: str) -> int:
     done = min(done, len(a))
     rest = [a[done : done + step], b[done : done + step]]
     return done + len(os.path.commonprefix(rest))  # noqa: RUF071
+
+
+def _lacks(text: str, content: str) -> bool:
+    content = content.strip()
+    return content not in text and json.dumps(content, ensure_ascii=False)[1:-1] not in text
 
 
 def _called(message: Message) -> list[str]:

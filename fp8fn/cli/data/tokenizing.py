@@ -1,5 +1,6 @@
 """Records as tokens and labels, a bounded number of characters at a time."""
 
+import datetime
 import itertools
 import json
 import re
@@ -20,6 +21,10 @@ _CONTEXT = 256  # characters on each side of a cut, which are taken to decide it
 # The tokenizer holds over 100 bytes for each token of a batch.
 _BATCH_CHARACTERS = 2**18
 _BATCH_PIECES = 1024
+
+
+def today() -> str:
+    return datetime.date.today().isoformat()
 
 
 class Encoded(NamedTuple):
@@ -46,12 +51,12 @@ class _Piece(NamedTuple):
 class Encoder:
     """`kinds` and `notes` count the records that it has seen."""
 
-    def __init__(self, tokenizer: Any, name: str) -> None:
-        self.tokenizer, self._name = tokenizer, name
+    def __init__(self, tokenizer: Any, name: str, date: str | None = None) -> None:
+        self.tokenizer, self._name, self._date = tokenizer, name, date or today()
         first = tokenizer("a")["input_ids"][:1]
         self.start: list[int] = first if first == [tokenizer.bos_token_id] else []
         self.end: list[int] = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        self._template = ChatTemplate(tokenizer)
+        self._template = ChatTemplate(tokenizer, self._date)
         self.kinds, self.notes = Counter[str](), Counter[str]()
 
     def fingerprint(self) -> list[Any]:
@@ -62,13 +67,11 @@ class Encoder:
         else:
             rules = json.dumps([tokenizer.get_vocab(), tokenizer.init_kwargs], default=str)
             rules += str(getattr(tokenizer, "bpe_ranks", ""))
+        date = self._date if "strftime_now" in str(tokenizer.chat_template) else None
         return [
-            *(transformers.__version__, type(tokenizer).__name__, rules, self.start, self.end),
-            *(
-                tokenizer.chat_template,
-                tokenizer.special_tokens_map,
-                tokenizer.split_special_tokens,
-            ),
+            [transformers.__version__, type(tokenizer).__name__, rules, self.start, self.end],
+            [tokenizer.special_tokens_map, tokenizer.split_special_tokens],
+            [tokenizer.chat_template, date],
         ]
 
     def ids(self, texts: list[str]) -> list[list[int]]:
@@ -103,6 +106,8 @@ class Encoder:
         elif isinstance(record, Text):
             yield from self._cut(record, itertools.chain(record.blocks, ending), None)
         elif isinstance(record, Completion):
+            if not (record.prompt and record.completion):
+                self.notes["an empty prompt or completion"] += 1
             text = "".join([record.prompt, record.completion, *ending])
             yield from self._cut(record, [text], [(len(record.prompt), len(text))])
         elif not self.tokenizer.chat_template:
