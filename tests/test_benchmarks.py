@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from fp8fn.cli.data import corpus
+
 ROOT = Path(__file__).parents[1]
 FP8_RECIPES = ["tensorwise", "delayed", "rowwise", "rowwise_with_gw_hp", "blockwise", "mxfp8"]
 
@@ -21,10 +23,9 @@ def script(monkeypatch):
 
 @pytest.fixture
 def convergence(script, monkeypatch):
-    module = script("convergence")
-    text = module.builtin_documents()[0][:4000]
-    monkeypatch.setattr(module, "builtin_documents", lambda: [text])
-    return module
+    text = corpus.builtin_text()[:4000]
+    monkeypatch.setattr(corpus, "builtin_text", lambda: text)
+    return script("convergence")
 
 
 @pytest.fixture
@@ -34,13 +35,15 @@ def tiny(convergence):
 
 
 @pytest.mark.parametrize("count", [3, 40])
-def test_held_out_text_is_the_end_and_is_never_trained_on(convergence, tiny, count):
+def test_held_out_text_is_the_end_and_is_never_trained_on(convergence, tiny, count, monkeypatch):
+    text = "".join(f"{n:16}" for n in range(100))  # each sequence holds its own number
+    monkeypatch.setattr(corpus, "builtin_text", lambda: text)
     trainer = convergence.Trainer(dataclasses.replace(tiny, held_out=count))
-    trainer.documents = [list(range(16 * 100 + 1))]  # each token is its own position
     batches, held_out = trainer.data(seed=0)
-    assert held_out.tokens.flatten().tolist() == list(range(16 * (100 - count), 16 * 100))
-    assert torch.equal(held_out.labels, held_out.tokens + 1)
-    assert max(batches[step].labels.max() for step in range(100)) < held_out.labels.min()
+    assert [int(bytes(row)) for row in held_out.tokens.tolist()] == list(range(100 - count, 100))
+    assert torch.equal(held_out.labels[:, :-1], held_out.tokens[:, 1:])
+    trained = [int(bytes(row)) for step in range(100) for row in batches[step].tokens.tolist()]
+    assert max(trained) < 100 - count
 
 
 @pytest.mark.slow

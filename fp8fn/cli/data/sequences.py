@@ -1,6 +1,5 @@
 """A corpus as sequences of one length: text cut into windows, or records packed whole."""
 
-import bisect
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 from fp8fn.cli.batches import IGNORED, Batch
 from fp8fn.cli.data.cache import Info, MappedArray, cached
 from fp8fn.cli.data.corpus import CUT, UNUSED, WHOLE, Corpus, plural
+from fp8fn.cli.data.packing import pack
 
 HELD_OUT_SHARE = 0.05
 _MOST_HELD_OUT = 256  # records
@@ -152,38 +152,3 @@ def _spans(corpus: Corpus, seq_len: int) -> Iterator[tuple[int, int]]:
             elif rule == CUT:
                 for first in range(start, end - 1, max(seq_len - 1, 1)):
                     yield first, min(first + seq_len, end)
-
-
-def pack(lengths: list[int], capacity: int) -> Iterator[list[int]]:
-    """Rows of indices. Each has the longest record left, and those that fill it best.
-
-    >>> list(pack([3, 5, 4, 2, 6], 10))
-    [[4, 2], [1, 3, 0]]
-    """
-    waiting: dict[int, list[int]] = {}
-    for index in reversed(range(len(lengths))):
-        waiting.setdefault(lengths[index], []).append(index)
-    sizes = sorted(waiting)
-
-    def take(size: int) -> int:
-        if len(waiting[size]) == 1:
-            del sizes[bisect.bisect_left(sizes, size)]
-        return waiting[size].pop()
-
-    while sizes:
-        room = capacity - sizes[-1]
-        row = [take(sizes[-1])]
-        # Subset sum: bit n of `reached` says that some of the records tried so far have n tokens.
-        tried, reached, mask = [], 1, (2 << room) - 1
-        for size in reversed(sizes[: bisect.bisect_right(sizes, room)]):
-            for _ in range(min(len(waiting[size]), room // size)):
-                tried.append((size, reached))
-                reached |= (reached << size) & mask
-            if reached >> room:
-                break
-        total = reached.bit_length() - 1
-        for size, before in reversed(tried):
-            if not before >> total & 1:
-                row.append(take(size))
-                total -= size
-        yield row
