@@ -49,7 +49,8 @@ class ChatTemplate:
         self._tokenizer, self._frames = tokenizer, dict[str, _Frame]()
         self._date = date
         added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
-        self._marker = re.compile("|".join([*map(re.escape, added), r"<[^<>\s]+>"]))
+        self._added = re.compile("|".join(map(re.escape, added)) or "(?!)")
+        self._marker = re.compile(rf"{self._added.pattern}|<[^<>\s]+>")
 
     def render(self, chat: Chat) -> Rendered:
         chat, text = self._with_fitting_arguments(chat)
@@ -150,6 +151,8 @@ class ChatTemplate:
         both, end = last[: _common(last, between)], self._tokenizer.eos_token
         if end and end in both:
             return _Frame(header, opening, *[both[: both.index(end) + len(end)]] * 2)
+        if found := self._added.search(both):
+            return _Frame(header, opening, *[both[: found.end()]] * 2)
         closing, last_closing = (
             text[: found.end()] if (found := self._marker.search(text)) else both
             for text in (between, last)

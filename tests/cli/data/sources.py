@@ -63,6 +63,10 @@ TEMPLATES = {
     {%- if m.role == 'assistant' %}⟦{{ m.content | trim }}CALLS</s>⟧
     {%- else %}{{ m.content }}{% endif %}{% endfor %}
     {%- if add_generation_prompt %}{{ '<|assistant|><think>\\n' }}{% endif %}""",
+    "a tag before the end": """{% for m in messages %}<{{ m.role }}>
+    {%- if m.role == 'assistant' %}⟦{{ m.content }}CALLS</assistant><|end|>⟧
+    {%- else %}{{ m.content }}</{{ m.role }}><|end|>{% endif %}{% endfor %}
+    {%- if add_generation_prompt %}<assistant>{% endif %}""",
     # It has no generation prompt.
     "like Mistral": """{{ bos_token }}{% for m in messages %}
     {%- if m.role == 'assistant' %}⟦{{ m.content }}CALLS</s>⟧
