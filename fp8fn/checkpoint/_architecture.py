@@ -1,6 +1,7 @@
 """What a transformers config builds, which is the model that a folder loads as elsewhere."""
 
 import copy
+import inspect
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -69,7 +70,7 @@ def as_loaded(module: Any) -> Any:
     It has none of what transformers notes on a model as it loads it, and would undo in saving.
     """
     config = copy.deepcopy(module.config)
-    cls = next(cls for cls in type(module).__mro__ if not issubclass(cls, Converted))
+    cls = next(filter(_is_built_from_a_config, type(module).__mro__))
     built = build(config, cls)
     own = {alias: name for name, group in aliases(module).items() for alias in group}
     if any(len({own.get(alias) for alias in group}) > 1 for group in aliases(built).values()):
@@ -92,6 +93,14 @@ def as_loaded(module: Any) -> Any:
                 f"{list(have[name].shape)}, but its config builds {list(x.shape)}."
             )
     return built
+
+
+def _is_built_from_a_config(cls: Any) -> bool:
+    try:
+        inspect.signature(cls.__init__).bind("self", "config")
+    except TypeError:
+        return False
+    return not issubclass(cls, Converted)
 
 
 def in_fp32(model: Any, name: str, dtype: torch.dtype) -> bool:

@@ -11,7 +11,7 @@ from fp8fn._model import selection
 from fp8fn._model.linear import is_linear
 from fp8fn._model.selection import Globs
 from fp8fn._names import is_inside
-from fp8fn._quantized import Quantized, extents, quantize
+from fp8fn._quantized import Quantized, dequantize, quantize
 from fp8fn._text import printable
 from fp8fn.checkpoint._architecture import towers
 
@@ -19,6 +19,7 @@ FINE_GRAINED, COMPRESSED = "fine-grained", "compressed-tensors"
 
 TILE = 128
 SCALE_SUFFIXES = {FINE_GRAINED: "_scale_inv", COMPRESSED: "_scale"}  # both multiply the data
+_BLOCKS = {FINE_GRAINED: (TILE, TILE), COMPRESSED: (1, -1)}
 # vLLM joins each group into one matmul, and refuses a group that is only partly in FP8.
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),
@@ -94,20 +95,19 @@ def _dragged_along(reasons: dict[str, str | None]) -> dict[str, str]:
 
 def has_grid_of(weight: Quantized, format: str) -> bool:
     """Whether its values would stay as they are in this format."""
-    block = (TILE, TILE) if format == FINE_GRAINED else (1, -1)
-    exact = weight.data.dtype == torch.float8_e4m3fn and not weight.power_of_two
-    return exact and extents(weight) == block
+    again = quantize(dequantize(weight, torch.float32), block=_BLOCKS[format])
+    return torch.equal(again.data.view(torch.uint8), weight.data.view(torch.uint8))
 
 
 def quantized_tensors(name: str, weight: Tensor, format: str, dtype: torch.dtype) -> dict[str, Any]:
     """What the files hold for the weight of this name, in a model of `dtype`."""
-    weight = weight.float()
+    weight, block = weight.float(), _BLOCKS[format]
     if format == FINE_GRAINED:
-        q = quantize(weight, block=(TILE, TILE))
+        q = quantize(weight, block=block)
         return {name: q.data.cpu(), name + SCALE_SUFFIXES[format]: q.scale.cpu()}
     # Loaders hold this scale in the model's dtype, so it is rounded before the data depends on it.
-    scale = quantize(weight, block=(1, -1)).scale.clamp_min(torch.finfo(dtype).tiny).to(dtype)
-    q = quantize(weight, block=(1, -1), scale=scale)
+    scale = quantize(weight, block=block).scale.clamp_min(torch.finfo(dtype).tiny).to(dtype)
+    q = quantize(weight, block=block, scale=scale)
     return {name: q.data.cpu(), name + SCALE_SUFFIXES[format]: scale.cpu()}
 
 

@@ -9,7 +9,7 @@ import tokenizers
 import torch
 import transformers
 
-from fp8fn.checkpoint._architecture import all_configs, drop_quantization, untie
+from fp8fn.checkpoint._architecture import all_configs, drop_quantization, towers, untie
 from fp8fn.cli import UserError
 from fp8fn.cli.adapters import Adapters
 from fp8fn.cli.configs import check_fp8, llama_config, loading, read_config, weightless
@@ -53,6 +53,8 @@ def pretrained(name: str) -> LanguageModel:
             f"Only the language model of {name} is trained and exported. Its other parts "
             f"({', '.join(parts)}) are left out."
         )
+    if outside := towers(source.module):
+        notes.append(f"Text does not pass through {', '.join(outside)}, so that is not trained.")
     dtype = next((x.dtype for x in all_configs(config) if isinstance(x.dtype, torch.dtype)), None)
     return replace(source, origin=origin, dtype=dtype or origin.dtype(), notes=notes)
 
@@ -78,6 +80,8 @@ def read_saved(folder: Path) -> LanguageModel:
 def _build(name: str, config: transformers.PretrainedConfig) -> LanguageModel:
     with loading(name):
         module = weightless(config)
+        for tower in towers(module):
+            module.get_submodule(tower).requires_grad_(False)
         module.config.name_or_path = str(Path(name).resolve()) if Path(name).is_dir() else name
         with contextlib.suppress(OSError):  # not every model has one
             module.generation_config = transformers.GenerationConfig.from_pretrained(name)

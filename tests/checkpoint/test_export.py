@@ -1,23 +1,22 @@
 import copy
 import json
 import re
+from pathlib import Path
 
 import pytest
 import tokenizers
 import torch
 import transformers
-from compressed_tensors.quantization import disable_quantization
 from safetensors.torch import load_file
 
 from fp8fn.checkpoint import export, from_pretrained
-from tests.checkpoint.models import hollow, tiny, tiny_gpt2
+from tests.checkpoint.models import TOKENS, hollow, logits, params_of, reload, reload_dequantized, tiny, tiny_deepseek_v2, tiny_gemma3_with_vision, tiny_gpt2, tiny_qwen3_5_with_vision
 from tests.checkpoint.trees import assert_identical, listing
 from tests.support import error, tiny_llama
 
 pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 
 FORMATS = ["hf", "compressed-tensors", "fine-grained"]
-TOKENS = torch.arange(24).view(2, 12)
 E4M3 = torch.float8_e4m3fn
 
 
@@ -27,18 +26,6 @@ def llama(**options):
     for x in module.parameters():  # so that rows and tiles need different scales
         x *= torch.linspace(0.5, 2, x.numel()).view(x.shape) * torch.linspace(2, 0.5, x.shape[-1])
     return module
-
-
-def params_of(module):
-    return dict(module.named_parameters())
-
-
-def reload(path, **options):
-    module, report = transformers.AutoModelForCausalLM.from_pretrained(
-        path, use_kernels=False, trust_remote_code=False, output_loading_info=True, **options
-    )
-    assert not any(report.values())
-    return module.requires_grad_(False)
 
 
 def rounded(x, rows, cols):
@@ -59,16 +46,11 @@ def expected_model(module, format, kept):
 
 
 def assert_serves(path, module, format, kept):
-    loaded, expected = reload(path), expected_model(module, format, kept)
-    logits = loaded(TOKENS).logits
     if format == "compressed-tensors":
         # Its loader rounds activations too, which amplifies the last bit of a weight.
-        assert 0 < error(logits, module(TOKENS).logits) < 0.1
-        options = transformers.CompressedTensorsConfig(dequantize=True)
-        loaded = reload(path, quantization_config=options)
-        loaded.apply(disable_quantization)  # transformers 5.17 would still round activations
-        logits = loaded(TOKENS).logits
-    assert error(logits, expected(TOKENS).logits) < 1e-5
+        assert 0 < error(logits(reload(path)), logits(module)) < 0.1
+    expected = expected_model(module, format, kept)
+    assert error(logits(reload_dequantized(path)), logits(expected)) < 1e-5
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -187,3 +169,88 @@ def test_folder_appears_whole_or_not_at_all_and_overwrites_nothing(tmp_path):
         with pytest.raises(FileExistsError, match="new or an empty folder"):
             export(path, module, params_of(module), tokenizer=tokenizer)
         assert listing(tmp_path) == {"out": False, "out/config.json": b"mine"}
+
+
+def test_empty_folder_is_written_into_and_not_replaced(tmp_path, monkeypatch):
+    module, inode = tiny_llama(), tmp_path.stat().st_ino
+    (tmp_path / "lost+found").mkdir()  # as on a new disk
+    monkeypatch.chdir(tmp_path)
+    export(".", module, params_of(module))
+    assert tmp_path.stat().st_ino == inode
+    assert not list(Path().glob(".*"))
+    assert_identical(logits(reload(".")), logits(module))
+
+
+def test_model_that_its_config_would_not_build_is_refused(tmp_path):
+    wrapped, pruned, shorter = tiny_llama(), tiny_llama(), tiny_llama()
+    wrapped.model.norm = torch.nn.Sequential(wrapped.model.norm)
+    pruned.lm_head = torch.nn.Linear(32, 8, bias=False)
+    del shorter.model.layers[1]
+    for module, message in (
+        (wrapped, "no place for 'model.norm.0.weight'"),
+        (pruned, "its config builds [64, 32]"),
+        (shorter, "needs 'model.layers.1."),
+    ):
+        with pytest.raises(ValueError, match=re.escape(message)):
+            export(tmp_path / "out", module, params_of(module))
+
+
+def test_subclass_with_a_constructor_of_its_own_exports(tmp_path):
+    class Tempered(transformers.LlamaForCausalLM):
+        def __init__(self, config, temperature):
+            super().__init__(config)
+
+    module = Tempered(tiny_llama().config, 2.0)
+    export(tmp_path, module, params_of(module))
+    assert_identical(logits(reload(tmp_path)), logits(module))
+
+
+def test_head_that_was_untied_after_the_config_tied_it_is_kept(tmp_path):
+    module = tiny_llama(tie_word_embeddings=True)
+    module.lm_head = torch.nn.Linear(32, 64, bias=False)
+    export(tmp_path, module, params_of(module))
+    assert_identical(logits(reload(tmp_path)), logits(module))
+
+
+def test_vision_tower_stays_in_high_precision_beside_an_fp8_language_model(tmp_path):
+    module = tiny_gemma3_with_vision().requires_grad_(False)
+    kept = export(tmp_path, module, params_of(module), format="compressed-tensors")
+    assert all(name == "lm_head" or "vision_tower" in name for name in kept)
+    assert sum(x.dtype == E4M3 for x in load_file(tmp_path / "model.safetensors").values()) == 7
+    image = {"input_ids": torch.tensor([[2, 63, 5]]), "pixel_values": torch.randn(1, 3, 8, 8)}
+    expected = expected_model(module, "compressed-tensors", kept)
+    assert error(logits(reload_dequantized(tmp_path), **image), logits(expected, **image)) < 1e-5
+
+
+def test_linear_attention_has_one_precision_for_what_servers_fuse(tmp_path):
+    config = tiny_qwen3_5_with_vision().config.text_config
+    module = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
+    options = {"format": "compressed-tensors", "skip": "*.in_proj_z"}
+    kept = export(tmp_path, module, params_of(module), **options)
+    assert [name.split(".")[-1] for name in kept] == ["in_proj_qkv", "in_proj_z", "lm_head"]
+    assert_serves(tmp_path, module, "compressed-tensors", kept)
+
+
+def test_routers_that_transformers_keeps_in_fp32_are_not_rounded(tmp_path):
+    module = tiny_deepseek_v2()
+    module.save_pretrained(tmp_path / "source")
+    export(tmp_path / "out", module, params_of(module), dtype=torch.bfloat16)
+    loaded, expected = reload(tmp_path / "out"), reload(tmp_path / "source", dtype=torch.bfloat16)
+    assert_identical(params_of(loaded), params_of(expected))
+    assert_identical(logits(loaded), logits(expected))
+
+
+def test_generation_config_with_a_temperature_alone_is_kept(tmp_path):
+    module = tiny_llama()
+    module.generation_config.temperature = 0.5
+    export(tmp_path, module, params_of(module))
+    assert reload(tmp_path).generation_config.temperature == 0.5
+
+
+@pytest.mark.parametrize("format", FORMATS[1:])
+def test_model_that_transformers_dequantized_exports_as_it_computes(tmp_path, format):
+    module = llama()
+    export(tmp_path / "fp8", module, params_of(module), format=format)
+    module = reload_dequantized(tmp_path / "fp8")
+    export(tmp_path / "out", module, params_of(module))
+    assert_identical(logits(reload(tmp_path / "out")), logits(module))
