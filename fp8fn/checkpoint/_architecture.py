@@ -71,6 +71,8 @@ def as_loaded(module: Any) -> Any:
     """
     config = copy.deepcopy(module.config)
     cls = next(filter(_is_built_from_a_config, type(module).__mro__))
+    if cls.__module__.startswith("transformers."):
+        vars(config).pop("auto_map", None)  # it names code that the folder will not have
     built = build(config, cls)
     own = {alias: name for name, group in aliases(module).items() for alias in group}
     if any(len({own.get(alias) for alias in group}) > 1 for group in aliases(built).values()):

@@ -14,6 +14,7 @@ from fp8fn._quantized import Quantized, check_quantized, dequantize
 from fp8fn.checkpoint import _adapter_folder, _architecture, _companions, _merge, _serving
 from fp8fn.checkpoint._adapters import base_of, has_adapters
 from fp8fn.checkpoint._destination import check_free, staged
+from fp8fn.checkpoint._frozen import with_frozen_as_parameters
 from fp8fn.checkpoint._manifest import StrPath
 from fp8fn.checkpoint._module import Tensors, aliases, persistent_buffers
 
@@ -58,7 +59,8 @@ def export(
         raise TypeError(f"export: tokenizer must be one of transformers, not {tokenizer!r}.")
     path = Path(path).resolve()
     check_free(path)
-    module, reasons = _as_module(model), {}
+    (module, frozen), reasons = with_frozen_as_parameters(_as_module(model)), {}
+    params = {**frozen, **params}
     if format == "adapter":
         keys = _adapter_folder.names_in_file(module)
         tensors = _checked(module, params, buffers or {}, set(keys.values()))

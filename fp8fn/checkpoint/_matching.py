@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from torch import nn
@@ -50,19 +51,36 @@ def match(
     if _adapters.has_adapters(module):
         first_names |= {_adapters.base_name(module, k): name for k, name in first_names.items()}
     prefix = f"{getattr(base, 'base_model_prefix', '')}."
-    expected = [*_OBSOLETE, *(getattr(base, "_keys_to_ignore_on_load_unexpected", None) or ())]
+    expected = [*_OBSOLETE, *_ignored(base)]
     entries: Entries = {}
     unused = []
     for entry, renamed in zip(found, _renamed(base, keys, strict) if rename else keys, strict=True):
         names = [n for k in (renamed, entry.key) for n in (k, prefix + k, k.removeprefix(prefix))]
         if name := next((first_names[n] for n in names if n in first_names), None):
             entries.setdefault(name, []).append(entry)
-        elif not any(re.search(pattern, entry.key) for pattern in expected):
+        elif not _matches(entry.key, expected):
             unused.append(entry.key)
     for name in set(first_names.values()) - entries.keys():
         if original := entries.get(first_names.get(_adapters.original_name(name), name)):
             entries[name] = original
     return entries, unused
+
+
+def dropped(module: nn.Module, found: list[Entry]) -> list[str]:
+    """The keys of weights that transformers leaves out unasked, such as a head for drafting."""
+    patterns = _ignored(_adapters.base_of(module))
+    entries, _ = match(module, found, strict=False)
+    used = {entry.key for group in entries.values() for entry in group}
+    keys = [entry.key for entry in found if entry.key not in used]
+    return [key for key in keys if _matches(key, patterns) and not _matches(key, _OBSOLETE)]
+
+
+def _ignored(base: nn.Module) -> list[str]:
+    return list(getattr(base, "_keys_to_ignore_on_load_unexpected", None) or ())
+
+
+def _matches(key: str, patterns: Iterable[str]) -> bool:
+    return any(re.search(pattern, key) for pattern in patterns)
 
 
 def _renamed(module: nn.Module, keys: list[str], strict: bool) -> list[str]:

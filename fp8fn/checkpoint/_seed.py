@@ -55,6 +55,8 @@ def complete_buffers(sharder: Sharder, known: Tensors, seed: int = 0) -> Tensors
 
 def _initialize(sharder: Sharder, wanted: Tensors, seed: int) -> Tensors:
     """Shards of the `wanted` tensors. Each has a random stream of its own."""
+    if not wanted:
+        return {}
     where, module = sharder.where, sharder.module
     skeleton, shards = weightless_copy(module), {}
     # The CPU generator reads 32 bits of a seed. Counting keeps a model's streams distinct.

@@ -44,7 +44,7 @@ class Adapters(NamedTuple):
             fan_in_fan_out=any(map(is_conv1d, layers.values())),
         )
         with (
-            as_user_error("cannot add adapters: "),
+            as_user_error("cannot add adapters to these --lora-targets: "),
             torch.device("meta"),
             warnings.catch_warnings(),
         ):

@@ -30,6 +30,15 @@ def read_config(name: str, **options: Any) -> Any:
     return without_hub_kernels(config)
 
 
+def read_generation_config(name: str) -> Any:
+    """As transformers reads it: an older model has these settings in its config.json."""
+    read = transformers.GenerationConfig.from_pretrained
+    try:
+        return read(name)
+    except OSError:
+        return read(name, config_file_name="config.json", _from_model_config=True)
+
+
 def llama_config(sizes: tuple[int, ...], **options: Any) -> Any:
     """From the width, the hidden width, blocks, heads, key-value heads and the vocabulary."""
     names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")

@@ -1,6 +1,5 @@
 """What --model stands for: a new small model, one from Hugging Face, or that of a run."""
 
-import contextlib
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,14 @@ import transformers
 from fp8fn.checkpoint._architecture import all_configs, drop_quantization, towers, untie
 from fp8fn.cli import UserError
 from fp8fn.cli.adapters import Adapters
-from fp8fn.cli.configs import check_fp8, llama_config, loading, read_config, weightless
+from fp8fn.cli.configs import (
+    check_fp8,
+    llama_config,
+    loading,
+    read_config,
+    read_generation_config,
+    weightless,
+)
 from fp8fn.cli.language_model import RECORD, LanguageModel
 from fp8fn.cli.origin import Origin
 
@@ -53,8 +59,8 @@ def pretrained(name: str) -> LanguageModel:
             f"Only the language model of {name} is trained and exported. Its other parts "
             f"({', '.join(parts)}) are left out."
         )
-    if outside := towers(source.module):
-        notes.append(f"Text does not pass through {', '.join(outside)}, so that is not trained.")
+    if source.towers:
+        notes.append(f"Frozen, since text does not pass through them: {', '.join(source.towers)}")
     dtype = next((x.dtype for x in all_configs(config) if isinstance(x.dtype, torch.dtype)), None)
     return replace(source, origin=origin, dtype=dtype or origin.dtype(), notes=notes)
 
@@ -83,8 +89,7 @@ def _build(name: str, config: transformers.PretrainedConfig) -> LanguageModel:
         for tower in towers(module):
             module.get_submodule(tower).requires_grad_(False)
         module.config.name_or_path = str(Path(name).resolve()) if Path(name).is_dir() else name
-        with contextlib.suppress(OSError):  # not every model has one
-            module.generation_config = transformers.GenerationConfig.from_pretrained(name)
+        module.generation_config = read_generation_config(name)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"{name} has no tokenizer files.")

@@ -18,7 +18,7 @@ from fp8fn.checkpoint._adapters import base_of
 from fp8fn.checkpoint._architecture import drop_quantization
 from fp8fn.checkpoint._companions import OF_MODEL, OF_TOKENIZER, local_folder
 from fp8fn.checkpoint._files import as_bytes
-from fp8fn.checkpoint._matching import Entries, find, match
+from fp8fn.checkpoint._matching import Entries, dropped, find, match
 from fp8fn.checkpoint._module import aliases
 from fp8fn.checkpoint._pretrained import same_values
 from fp8fn.checkpoint._stored import Entry
@@ -101,9 +101,12 @@ class Origin(NamedTuple):
         self.check()
         folder = self._folder()
         found = _stored.contents(folder)
-        with contextlib.suppress(NotImplementedError):
-            return find(module, folder, found)
-        return find(module, folder, _converted(base_of(module), folder, found), rename=False)
+        try:
+            entries, unused = find(module, folder, found)
+        except NotImplementedError:
+            converted, unused = _converted(base_of(module), folder, found)
+            entries, _ = find(module, folder, converted, rename=False)
+        return entries, [*unused, *dropped(module, found)]
 
     def _may_store(self, names: list[str]) -> bool:
         """For a hub id, this is asked of the files' headers, which spares most a download."""
@@ -144,8 +147,11 @@ def _fingerprint(entries: list[Entry]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _converted(base: Any, folder: Path, found: list[Entry]) -> list[Entry]:
-    """The tensors of files that only transformers can map to the model. It reads them whole."""
+def _converted(base: Any, folder: Path, found: list[Entry]) -> tuple[list[Entry], list[str]]:
+    """The tensors of files that only transformers can map to the model, and the keys left over.
+
+    It reads them whole.
+    """
     config, quantization = copy.deepcopy(base.config), drop_quantization(read_config(str(folder)))
     if quantization:
         config.quantization_config = quantization | {"dequantize": True, "run_compressed": False}
@@ -173,4 +179,4 @@ def _converted(base: Any, folder: Path, found: list[Entry]) -> list[Entry]:
 
     scales = ("_scale", "_scale_inv", "_zero_point") if quantization else ()
     tensors = {key: x for key, x in full.state_dict().items() if not key.endswith(scales)}
-    return [as_stored(entry) for entry in _stored.held(tensors)]
+    return [as_stored(entry) for entry in _stored.held(tensors)], sorted(report["unexpected_keys"])

@@ -1,17 +1,14 @@
 """PEFT models in from_pretrained and export. PEFT and transformers are the references."""
 
 import copy
-import json
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import fp8fn
 from fp8fn.checkpoint import export, from_pretrained
 from fp8fn.parallel import parallelize, unshard
 from tests.checkpoint.models import (
-    TOKENS,
     hollow,
     logits,
     params_of,
@@ -37,7 +34,9 @@ def tied():
 
 
 def wide():
-    return tiny_llama(hidden_size=128, intermediate_size=128, num_hidden_layers=1, num_key_value_heads=2)
+    return tiny_llama(
+        hidden_size=128, intermediate_size=128, num_hidden_layers=1, num_key_value_heads=2
+    )
 
 
 def mixtral():
@@ -127,6 +126,24 @@ def test_small_update_survives_a_merge_into_the_fp8_grid_that_its_base_came_from
     assert ((after - before) * update).sum() / update.square().sum() == pytest.approx(1, abs=0.15)
 
 
+@pytest.mark.parametrize("build", [llama, tiny_gpt2])
+def test_module_form_exports_with_the_base_that_it_holds_in_fp8(build, tmp_path):
+    import peft
+
+    base = build().requires_grad_(False)
+    model = fp8fn.transform(base, skip="lm_head")
+    params = model.quantize_frozen(model.init()[0])
+    module = as_if_trained(adapted(model.to_module(params)))
+    export(tmp_path / "merged", module, params_of(module))
+    export(tmp_path / "adapter", module, params_of(module), format="adapter")
+    for name, x in params.items():
+        if isinstance(x, fp8fn.Quantized):
+            base.get_parameter(name).copy_(fp8fn.dequantize(x))
+    expected = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+    assert_same(trained_part(module), {n: params_of(expected)[n] for n in trained_part(module)})
+    assert_same(logits(reload(tmp_path / "merged")), logits(expected), 1e-5)
+
+
 def test_disabled_adapters_are_not_merged(tmp_path):
     module = as_if_trained(adapted(llama()))
     with module.disable_adapter():
@@ -165,9 +182,14 @@ def test_every_mesh_gets_the_same_adapters_over_an_fp8_base(mesh, tmp_path):
     llama().save_pretrained(tmp_path / "base")  # on the first rank
     torch.distributed.barrier()
     module = hollow(lambda: adapted(llama()))
-    single, model = fp8fn.transform(module, skip="*lm_head"), parallelize(module, mesh, skip="*lm_head")
+    single, model = (
+        fp8fn.transform(module, skip="*lm_head"),
+        parallelize(module, mesh, skip="*lm_head"),
+    )
     whole, _ = from_pretrained(module, tmp_path / "base", quantize=single, seed=3)
-    shards, _ = from_pretrained(module, tmp_path / "base", model.specs, mesh, quantize=model, seed=3)
+    shards, _ = from_pretrained(
+        module, tmp_path / "base", model.specs, mesh, quantize=model, seed=3
+    )
     in_fp8 = [name for name, x in shards.items() if isinstance(x, fp8fn.Quantized)]
     assert in_fp8 == [name for name in whole if "base_layer" in name]
     for tree in (whole, shards):

@@ -10,7 +10,19 @@ import transformers
 from safetensors.torch import load_file
 
 from fp8fn.checkpoint import export, from_pretrained
-from tests.checkpoint.models import TOKENS, hollow, logits, params_of, reload, reload_dequantized, tiny, tiny_deepseek_v2, tiny_gemma3_with_vision, tiny_gpt2, tiny_qwen3_5_with_vision
+from tests.checkpoint.models import (
+    TOKENS,
+    hollow,
+    logits,
+    params_of,
+    reload,
+    reload_dequantized,
+    tiny,
+    tiny_deepseek_v2,
+    tiny_gemma3_with_vision,
+    tiny_gpt2,
+    tiny_qwen3_5_with_vision,
+)
 from tests.checkpoint.trees import assert_identical, listing
 from tests.support import error, tiny_llama
 

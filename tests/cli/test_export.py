@@ -40,7 +40,7 @@ def test_multimodal_model_keeps_its_tower_and_its_files(tmp_path):
     }
     for name, content in files.items():
         Path("model", name).write_text(json.dumps(content))
-    train_on(1, *flags, "--steps", 2, "--lr", 0.5, "--out", "run")
+    train_on(1, *flags, "--steps", 2, "--lr", 0.5, "--weight-decay", 0, "--out", "run")
     Path("model").rename("gone")
 
     plain, fp8 = export("plain"), export("fp8", "--format", "compressed-tensors")
@@ -63,13 +63,17 @@ def test_lora_run_gives_an_adapter_or_a_merged_model_even_after_its_base_has_mov
 
     module = tiny_llama(num_hidden_layers=1, tie_word_embeddings=True)
     train_on(1, *tiny_run(tmp_path, module), "--lora", 2, "--lr", 0.1, "--out", "run")
-    expected = logits(peft.AutoPeftModelForCausalLM.from_pretrained(export("adapter", "--format", "adapter")))
+    expected = logits(
+        peft.AutoPeftModelForCausalLM.from_pretrained(export("adapter", "--format", "adapter"))
+    )
     assert error(logits(module), expected) > 0.02
     assert_same(logits(reload(export("merged"))), expected, 1e-5)
 
     Path("model").rename("moved")
     assert_refused(fp8fn("export", "run", "out"), "no longer in .*--model")
-    other = save_model(tmp_path / "other", tiny_llama(**{"num_hidden_layers": 1, "tie_word_embeddings": True}))
+    other = save_model(
+        tmp_path / "other", tiny_llama(**{"num_hidden_layers": 1, "tie_word_embeddings": True})
+    )
     assert_refused(fp8fn("export", "run", "out", "--model", other), "not those that the adapters")
     assert_same(logits(reload(export("out", "--model", "moved"))), expected, 1e-5)
     again = export("again", "--model", "moved", "--format", "adapter")

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import fp8fn
 from fp8fn import checkpoint
+from fp8fn.checkpoint import _serving
 from fp8fn.cli import UserError, models
 from tests.checkpoint.models import (
     TOKENS,
@@ -32,7 +33,10 @@ def mixtral():
 
 
 def first_logits(source):
-    model, (params, buffers) = fp8fn.transform(source.module, "none", training=False), source.init(0)
+    model, (params, buffers) = (
+        fp8fn.transform(source.module, "none", training=False),
+        source.init(0),
+    )
     model.buffers.update(buffers)
     return model.apply(params, {}, TOKENS).logits
 
@@ -78,7 +82,24 @@ def test_length_is_checked_against_the_text_config(tmp_path):
 def test_tower_that_is_left_out_is_announced(tmp_path):
     source = models.load(str(save_model(tmp_path, module := tiny_qwen3_5_with_vision())))
     assert "(vision) are left out" in source.notes[0]
-    assert_same(first_logits(source), logits(module), 1e-5)
+    with pytest.warns(UserWarning, match="left out: 'model.visual"):
+        assert_same(first_logits(source), logits(module), 1e-5)
+
+
+def test_tensor_that_is_left_out_of_rearranged_files_is_announced(tmp_path):
+    file = save_model(tmp_path, mixtral()) / "model.safetensors"
+    save_file(load_file(file) | {"value_head.weight": torch.ones(2)}, file, {"format": "pt"})
+    with pytest.warns(UserWarning, match="left out: 'value_head.weight'"):
+        models.load(str(tmp_path)).init(0)
+
+
+def test_older_config_keeps_its_generation_settings_and_names_no_absent_code(tmp_path):
+    (save_model(tmp_path) / "generation_config.json").unlink()
+    edit_config(tmp_path, do_sample=True, top_k=7, auto_map={"AutoModelForCausalLM": "own.Llama"})
+    source = models.load(str(tmp_path))
+    checkpoint.export(tmp_path / "out", source.module, source.init(0)[0])
+    assert (loaded := reload(tmp_path / "out")).generation_config.top_k == 7
+    assert not hasattr(loaded.config, "auto_map")
 
 
 def test_tied_config_with_a_stored_head_of_its_own_uses_that_head(tmp_path):
@@ -109,6 +130,23 @@ def test_model_in_fp8_loads_and_stays_as_it_is_under_adapters(format, tmp_path):
     params, _ = source.init(0, quantize=fp8fn.transform(source.module, skip=source.head))
     stored = load_file(folder / "model.safetensors")[f"{name}.weight"]
     assert_same(params[f"base_model.model.{name}.base_layer.weight"].data, stored)
+
+
+@pytest.mark.parametrize("format", ["compressed-tensors", "fine-grained"])
+def test_experts_in_fp8_load_with_their_scales(format, tmp_path):
+    experts = {"moe_intermediate_size": 128, "num_experts": 2, "num_experts_per_tok": 1}
+    module = tiny("qwen3_moe", hidden_size=128, num_key_value_heads=2, **experts)
+    stored = load_file(file := save_model(tmp_path / "fp8", module) / "model.safetensors")
+    values, suffix = dict(stored), _serving.SCALE_SUFFIXES[format]
+    for name in [name for name in values if name.endswith("_proj.weight")]:
+        stored |= _serving.quantized_tensors(name, stored[name], format, torch.float32)
+        values[name] = stored[name].float() * stored[name + suffix]
+    save_file(values, file, {"format": "pt"})
+    expected = logits(reload(file.parent))
+    save_file(stored, file, {"format": "pt"})
+    quantization = _serving.quantization_config(format, ["lm_head", "model.layers.0.mlp.gate"])
+    edit_config(file.parent, quantization_config=quantization)
+    assert_same(first_logits(models.load(str(file.parent))), expected, 1e-5)
 
 
 def test_other_quantization_is_refused_by_name(tmp_path):
