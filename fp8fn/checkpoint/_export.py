@@ -59,8 +59,9 @@ def export(
         raise TypeError(f"export: tokenizer must be one of transformers, not {tokenizer!r}.")
     path = Path(path).resolve()
     check_free(path)
-    (module, frozen), reasons = with_frozen_as_parameters(_as_module(model)), {}
+    module, frozen = with_frozen_as_parameters(_as_module(model))
     params = {**frozen, **params}
+    reasons: dict[str, str] = {}
     if format == "adapter":
         keys = _adapter_folder.names_in_file(module)
         tensors = _checked(module, params, buffers or {}, set(keys.values()))
@@ -104,7 +105,8 @@ def _model_files(
         ignored = [*reasons, *_serving.names_in_files(loaded, layers, format)]
         loaded.config.quantization_config = _serving.quantization_config(format, ignored)
 
-    names, separate, state = aliases(module), aliases(loaded), {}
+    names, separate = aliases(module), aliases(loaded)
+    state: Tensors = {}
     for name, x in tensors.items():
         if name in in_fp8:
             weight = _values(name, x, torch.float32)

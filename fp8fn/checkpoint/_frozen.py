@@ -19,7 +19,7 @@ def with_frozen_as_parameters(module: nn.Module) -> tuple[nn.Module, dict[str, Q
     for name, layer in module.named_modules():
         if hasattr(type(layer), "fp8_stored"):
             weight = layer.fp8_stored.mT if layer.fp8_config.transposed else layer.fp8_stored
-            plain = nn.Linear(*weight.shape[::-1], device="meta").requires_grad_(False)
+            plain = nn.Linear(weight.shape[1], weight.shape[0], device="meta").requires_grad_(False)
             plain.bias = layer.bias
             memo[id(layer)], weights[f"{name}.weight"] = plain, weight
     return (Closures(module).deepcopy(module, memo) if weights else module), weights

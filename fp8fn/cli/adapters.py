@@ -28,7 +28,7 @@ class Adapters(NamedTuple):
     targets: list[str]
 
     def added_to(self, base: Any, origin: str) -> Any:
-        """A PeftModel around a copy of `base`, on the meta device. It names `origin` as its base."""
+        """A PeftModel around a copy of `base`, on the meta device, that names `origin` as base."""
         import peft
 
         base = copy.deepcopy(base)
@@ -55,7 +55,7 @@ class Adapters(NamedTuple):
 
 
 def choose_targets(base: Any, wanted: Sequence[str] | None) -> list[str]:
-    """The `targets` for these names and globs. The default is the language model's linear layers."""
+    """The `targets` for these names and globs, by default the language model's linear layers."""
     modules, head, outside = dict(base.named_modules()), base.get_output_embeddings(), towers(base)
     linears = [
         name

@@ -55,7 +55,7 @@ def weightless(config: Any, dtype: torch.dtype = torch.float32) -> Any:
 
 def settings(config: Any) -> dict[str, Any]:
     """As JSON values, those that make the model what it is. A sub-config's have dotted keys."""
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in json.loads(json.dumps(config.to_dict())).items():
         if isinstance(part := vars(config).get(key), transformers.PretrainedConfig):
             found |= {f"{key}.{inner}": x for inner, x in settings(part).items()}

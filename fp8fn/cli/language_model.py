@@ -67,7 +67,8 @@ class LanguageModel:
 
     def with_base_at(self, name: str) -> "LanguageModel":
         """With its adapters' base in another place. A hub's is checked only once it is read."""
-        assert self.adapters is not None and self.origin is not None
+        assert self.adapters is not None
+        assert self.origin is not None
         origin = Origin.of(name)._replace(fingerprint=self.origin.fingerprint)
         if origin.is_local:
             origin.check()

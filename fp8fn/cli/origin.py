@@ -143,7 +143,7 @@ def _fingerprint(entries: list[Entry]) -> str:
         data = as_bytes(entry.read().contiguous()).flatten().numpy()
         last = max(len(data) - _SAMPLE_BYTES, 0)
         for start in sorted({last * i // (_SAMPLES - 1) for i in range(_SAMPLES)}):
-            digest.update(data[start : start + _SAMPLE_BYTES])
+            digest.update(data[start : start + _SAMPLE_BYTES].tobytes())
     return digest.hexdigest()[:16]
 
 
