@@ -80,7 +80,8 @@ def as_loaded(module: Any) -> Any:
         built = build(config, cls)
 
     have, need = dict(module.named_parameters(remove_duplicate=False)), built.state_dict()
-    extra = [repr(name) for name in have if name not in need]
+    known = need.keys() | spent_scales(module)
+    extra = [repr(name) for name in have if name not in known]
     have |= module.named_buffers(remove_duplicate=False)
     missing = [repr(name) for name in need if name not in have]
     if missing or extra:
@@ -95,6 +96,17 @@ def as_loaded(module: Any) -> Any:
                 f"{list(have[name].shape)}, but its config builds {list(x.shape)}."
             )
     return built
+
+
+def spent_scales(module: nn.Module) -> set[str]:
+    """The scales that transformers 5.17 leaves in compressed-tensors layers that it dequantized."""
+    return {
+        join_name(name, key)
+        for name, layer in module.named_modules()
+        if hasattr(layer, "quantization_scheme")
+        for key, _ in layer.named_parameters(recurse=False)
+        if key.endswith("_scale")
+    }
 
 
 def _is_built_from_a_config(cls: Any) -> bool:

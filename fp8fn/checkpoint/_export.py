@@ -98,7 +98,9 @@ def _model_files(
             lambda name, q: name in in_fp8 and _serving.has_grid_of(q, format),
         )
         loaded = _architecture.as_loaded(module)  # whose head may no longer be tied
-    params = {name for name, x in module.named_parameters() if x.is_floating_point()}
+    spent = _architecture.spent_scales(module)
+    tensors = {name: x for name, x in tensors.items() if name not in spent}
+    params = {name for name, x in module.named_parameters() if x.is_floating_point()} - spent
     usual = [name for name in params if not _architecture.in_fp32(loaded, name, torch.bfloat16)]
     loaded.to(dtype or functools.reduce(torch.promote_types, (_dtype(tensors[n]) for n in usual)))
     if layers:

@@ -138,9 +138,11 @@ def test_experts_in_fp8_load_with_their_scales(format, tmp_path):
     module = tiny("qwen3_moe", hidden_size=128, num_key_value_heads=2, **experts)
     stored = load_file(file := save_model(tmp_path / "fp8", module) / "model.safetensors")
     values, suffix = dict(stored), _serving.SCALE_SUFFIXES[format]
+    block = (128, 128) if format == "fine-grained" else (1, -1)
     for name in [name for name in values if name.endswith("_proj.weight")]:
-        stored |= _serving.quantized_tensors(name, stored[name], format, torch.float32)
-        values[name] = stored[name].float() * stored[name + suffix]
+        # Powers of two, since transformers 5.17 rounds the products to bf16.
+        q = fp8fn.quantize(stored[name], block=block, power_of_two=True)
+        stored[name], stored[name + suffix], values[name] = q.data, q.scale, fp8fn.dequantize(q)
     save_file(values, file, {"format": "pt"})
     expected = logits(reload(file.parent))
     save_file(stored, file, {"format": "pt"})
