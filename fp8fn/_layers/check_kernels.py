@@ -243,6 +243,10 @@ def _swiglu(
     both = fused.prepare_swiglu_grads(grad_there, gated, *specs, (state, state))
     for casts, values in zip(both, fused.swiglu_grads(grad, gate, up), strict=True):
         yield "SwiGLU's gradients", _SWIGLU, _cast_error(casts, values, *specs, bins)
+    written = fused.swiglu_values(gated, grad_there, True, grad.dtype, grad_there, spec)
+    expected = fused.swiglu(gate, up), *fused.swiglu_grads(grad, gate, up)
+    for ours, values in zip(written, expected, strict=True):
+        yield "SwiGLU's gradients", _SWIGLU, relative_error(ours, values.to(grad.dtype))
 
 
 def _cast_error(

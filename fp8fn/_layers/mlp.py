@@ -171,15 +171,16 @@ def _backward(
     if side and early:
         grad_hidden.add_(lora.grad_input(side, grad_projected, a))
 
-    # Adapters read the product and the gradients in high precision, so those are written out.
-    for_a, grad_a = side and of_a.values, None
+    # What adapters read is written out in high precision: the product, and the two gradients.
+    for_a, grad_a = bool(side and of_a.values), None
     grads: Sequence[Tensor] = ()
     casts: Sequence[Casts] = ()
     if for_a or any(of_terms):
-        hidden, *grads = fused.swiglu_values(gated, grad_hidden, last.input_dtype, grad)
-        if side and for_a:
-            grad_a = lora.grad_weight(side, grad_projected, Operand(hidden.mT))
-        del hidden
+        given = grad_hidden if any(of_terms) else None
+        spec = last.plan.forward.a or last.plan.grad_input.a
+        grads = fused.swiglu_values(gated, given, for_a, last.input_dtype, grad, spec)
+    if side and for_a:
+        grad_a, grads = lora.grad_weight(side, grad_projected, Operand(grads[0].mT)), grads[1:]
     if not early:
         return None, None, None, grad_down, grad_a
 

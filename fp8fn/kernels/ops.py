@@ -119,6 +119,23 @@ def decode(data: Tensor, scale: Tensor, block: list[int], dtype: torch.dtype) ->
     return values.to(dtype)
 
 
+def _fake_swiglu_values(
+    earlier: Tensor, gated: list[Tensor], grad: Tensor | None, product: bool, dtype: torch.dtype
+) -> list[Tensor]:
+    count = product + 2 * (grad is not None)
+    return [gated[0].new_empty(gated[0].shape, dtype=dtype) for _ in range(count)]
+
+
+@operator(_fake_swiglu_values)
+def swiglu_values(
+    earlier: Tensor, gated: list[Tensor], grad: Tensor | None, product: bool, dtype: torch.dtype
+) -> list[Tensor]:
+    """`fused.swiglu_values` in Triton, from what `Gated.inputs_for` gives."""
+    from fp8fn.kernels.triton import swiglu
+
+    return swiglu.values(gated, grad, product, dtype)
+
+
 def observe(amax: Tensor, dtype: torch.dtype) -> Tensor:
     """The observation of a tensor with this amax."""
     return observe_each([amax], [dtype])[0]

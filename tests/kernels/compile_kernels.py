@@ -43,6 +43,7 @@ REPRESENTATIVE = {
     "rms_norm_cast": "delayed norm",
     "swiglu_cast": "blockwise swiglu",
     "swiglu_grads_cast": "delayed swiglu grads",
+    "swiglu_values": "rowwise swiglu values",
 }
 
 
@@ -89,6 +90,7 @@ def uses(recipe, target):
         yield "swiglu t", lambda: fused.prepare_swiglu_t(gated, to_weight.b, bins, x)
         needs = (to_input.a, to_weight.a, (bins, bins))
         yield "swiglu grads", lambda: fused.prepare_swiglu_grads(x, gated, *needs)
+        yield "swiglu values", lambda: fused.swiglu_values(gated, x, True, x.dtype, x, forward.a)
 
 
 def launches(sm, everything):

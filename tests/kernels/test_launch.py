@@ -61,6 +61,7 @@ def test_casts_read_as_seldom_as_they_can_and_write_only_fp8(recipe, sm):
         (lambda: fused.prepare_swiglu(x, x, plan.forward.a, bins, keep), 4 * reads, 3),
         (lambda: fused.prepare_swiglu_t(gated, plan.grad_weight.b, bins, x), 2 * reads, 1),
         (lambda: fused.prepare_swiglu_grads(x, gated, *needs, (bins, bins)), 4 * reads, 4),
+        (lambda: fused.swiglu_values(gated, x, True, x.dtype, x, plan.forward.a), 4, 6),
     ]
     for call, *least in expected:
         assert traffic(call, x.numel()) == pytest.approx(least, rel=0.04)

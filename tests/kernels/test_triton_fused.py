@@ -77,6 +77,15 @@ def test_swiglu_forward_and_backward(recipe, sm, dtype, keeps_fp8, device):
         assert cast_error(casts[0], needs[0], expected) < 5e-3
         assert cast_error(casts[1], needs[1], expected.T) < 5e-3
 
+    # As adapters read them.
+    exact = product, *pullback(grad.double().cpu())
+    for given, wanted, part in [(grad, True, exact), (grad, False, exact[1:]), (None, True, exact[:1])]:
+        with Watch() as watch:
+            written = fused.swiglu_values(gated, given, wanted, dtype, grad, plan.forward.a)
+        assert len(watch.arguments("fp8fn::swiglu_values")) == 1
+        for ours, expected in zip(written, part, strict=True):
+            assert error(ours, expected) < (2**-8 if dtype == BF16 else 1e-6)
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "sm"), ROUTES)

@@ -111,7 +111,8 @@ def exact_mlp(params, x, grad, recipe, scaling):
     """The result and the gradients, from the oracle's layers and adapters in fp64."""
     grads = {}
 
-    def layer(name, x, grad=None):
+    def layer(name, x, grad=None, in_forward=None):
+        """B's gradient reads what A made of the input `in_forward`."""
         weight = params.get(f"{name}.base_layer.weight", params.get(f"{name}.weight"))
         given = x.new_zeros(len(x), len(weight)) if grad is None else grad
         y, grad_x, _ = oracle.linear(x, weight, given, recipe)
@@ -119,19 +120,17 @@ def exact_mlp(params, x, grad, recipe, scaling):
         if keys[0] in params:
             a, b = (params[key].double() for key in keys)
             y, grad_x = y + scaling * x @ a.T @ b.T, grad_x + scaling * given @ b @ a
-            grads[keys[0]], grads[keys[1]] = (
-                scaling * b.T @ given.T @ x,
-                scaling * given.T @ x @ a.T,
-            )
+            grads[keys[0]] = scaling * b.T @ given.T @ x
+            grads[keys[1]] = scaling * given.T @ (x if in_forward is None else in_forward) @ a.T
         return y if grad is None else grad_x
 
     x, grad = x.double(), grad.double()
     pair = [layer(name, x) for name in MLP[:2]]
-    y = layer("down", F.silu(pair[0]) * pair[1])
+    y = layer("down", product := F.silu(pair[0]) * pair[1])
     if recipe != "rowwise_with_gw_hp":
         pair = [oracle.round_trip(part, oracle.E4M3, oracle.ROW, True) for part in pair]
     hidden, pullback = torch.func.vjp(lambda gate, up: F.silu(gate) * up, *pair)
-    of_gate, of_up = pullback(layer("down", hidden, grad))
+    of_gate, of_up = pullback(layer("down", hidden, grad, product))
     grad_x = layer("gate", x, of_gate) + layer("up", x, of_up)
     return tree_map(torch.Tensor.float, (y, grads, grad_x))
 

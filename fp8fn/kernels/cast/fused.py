@@ -120,12 +120,23 @@ def swiglu_grads(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor
 
 
 def swiglu_values(
-    gated: Gated, grad: Tensor | None, dtype: torch.dtype, earlier: Tensor
+    gated: Gated,
+    grad: Tensor | None,
+    product: bool,
+    dtype: torch.dtype,
+    earlier: Tensor,
+    spec: OperandSpec | None,
 ) -> list[Tensor]:
-    """Backward, in `dtype`: the product and, given its `grad`, the gradients of gate and up."""
+    """Backward, in `dtype`: the `product`, and given its `grad`, the gradients of gate and up.
+
+    It is one kernel wherever Triton makes the cast `spec`.
+    """
+    if inputs := gated.inputs_for(spec):
+        return ops.swiglu_values(earlier, inputs, grad, product, dtype)
     gate, up = gated.after(earlier).values(earlier)
-    grads = () if grad is None else swiglu_grads(grad, gate, up)
-    return [x.to(dtype) for x in (swiglu(gate, up), *grads)]
+    results = [swiglu(gate, up)] if product else []
+    results += () if grad is None else swiglu_grads(grad, gate, up)
+    return [x.to(dtype) for x in results]
 
 
 def prepare_swiglu(
