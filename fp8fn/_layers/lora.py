@@ -7,6 +7,7 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fp8fn._autodiff.custom_vjp import custom_vjp
@@ -25,11 +26,25 @@ class MlpAdapters(NamedTuple):
     Attributes:
         gate, up: the terms to add to the results of those layers.
         down: the A of the last layer's adapter, whose input exists only within the MLP.
+        dropout: the rate of the dropout before that A.
     """
 
     gate: Tensor | None = None
     up: Tensor | None = None
     down: Weight | None = None
+    dropout: float = 0.0
+
+
+def draw_mask(route: Route, rate: float, like: Tensor) -> Tensor | None:
+    """Which elements dropout keeps of the matrix that `route` gives."""
+    if not rate:
+        return None
+    ones = like.new_ones(()).expand(math.prod(route.out_shape[:-1]), route.out_shape[-1])
+    return torch.native_dropout(ones, rate, True)[1]
+
+
+def masked(x: Tensor, mask: Tensor | None) -> Tensor:
+    return x if mask is None else x * mask
 
 
 @in_graph

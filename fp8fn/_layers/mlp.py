@@ -107,7 +107,9 @@ def adapted_mlp(
     source = Input.of(x, pair[0], gate.bins[0], memo, casts)
     together = siblings.can_run_together(source.values, pair)
     terms = [None if term is None else term.reshape(-1, term.shape[-1]) for term in adapters[:2]]
-    y, projected = _swiglu_mlp((pair, together, last, side), source, weights, terms, down, a)
+    mask = lora.draw_mask(pair[0], adapters.dropout, x)
+    y, projected = _swiglu_mlp((pair, together, last, side), source, weights, terms, down, a, mask)
+    projected = projected if mask is None else projected / (1 - adapters.dropout)
     return last.finish(y), side.finish(projected) if side else None
 
 
@@ -128,14 +130,17 @@ def _forward(
     terms: Sequence[Tensor | None],
     down: Weight,
     a: Any,
+    mask: Tensor | None,
 ) -> Any:
-    (pair, together, last, side), (of_x, of_pair, of_terms, of_down, of_a) = static, wanted
+    (pair, together, last, side), (of_x, of_pair, of_terms, of_down, of_a, _) = static, wanted
     keep_x, early = any(weight.values for weight in of_pair), _wants_hidden(of_x, of_pair, of_terms)
     casts = x.cast(pair[0], keep_x)
     operand = casts.straight or Operand(x.values)
     (gate, up), saved = siblings.forward(pair, together, operand, weights, of_x.values)
     gate, up = (y if t is None else y.add_(t) for y, t in zip((gate, up), terms, strict=True))
-    projected, a = lora.forward(side, fused.swiglu(gate, up), a, early) if side else (None, None)
+    projected = None
+    if side:
+        projected, a = lora.forward(side, lora.masked(fused.swiglu(gate, up), mask), a, early)
 
     keep, spec = early or of_down.values or (side and of_a.values), last.plan.forward.a
     in_fp8 = all(route.plan.grad_input.a and route.plan.grad_weight.a for route in (*pair, last))
@@ -146,7 +151,7 @@ def _forward(
     del gate, up
     (y,), (down,) = siblings.forward([last], False, hidden, [down], early)
     residuals = {"x": x.residual(casts, keep_x), "weights": saved, "down": down, "a": a}
-    residuals |= {"gated": gated if keep else None, "hidden_amax": hidden_amax}
+    residuals |= {"gated": gated if keep else None, "hidden_amax": hidden_amax, "mask": mask}
     return (y, projected), residuals
 
 
@@ -160,8 +165,9 @@ def _backward(
     hidden_amax: Tensor | None,
     down: Weight,
     a: Weight,
+    mask: Tensor | None,
 ) -> Any:
-    (pair, together, last, side), (of_x, of_pair, of_terms, of_down, of_a) = static, wanted
+    (pair, together, last, side), (of_x, of_pair, of_terms, of_down, of_a, _) = static, wanted
     (grad, grad_projected), early = results, _wants_hidden(of_x, of_pair, of_terms)
     hidden_t = _hidden_t(last, gated, down.bins[0], grad) if of_down.values else None
     grad_hidden, (grad_down,) = siblings.backward(
@@ -169,7 +175,7 @@ def _backward(
     )
     del hidden_t
     if side and early:
-        grad_hidden.add_(lora.grad_input(side, grad_projected, a))
+        grad_hidden.add_(lora.masked(lora.grad_input(side, grad_projected, a), mask))
 
     # What adapters read is written out in high precision: the product, and the two gradients.
     for_a, grad_a = bool(side and of_a.values), None
@@ -180,7 +186,8 @@ def _backward(
         spec = last.plan.forward.a or last.plan.grad_input.a
         grads = fused.swiglu_values(gated, given, for_a, last.input_dtype, grad, spec)
     if side and for_a:
-        grad_a, grads = lora.grad_weight(side, grad_projected, Operand(grads[0].mT)), grads[1:]
+        grad_a = lora.grad_weight(side, grad_projected, Operand(lora.masked(grads[0], mask).mT))
+        grads = grads[1:]
     if not early:
         return None, None, None, grad_down, grad_a
 

@@ -21,6 +21,7 @@ from fp8fn._model.huggingface.adapters import (
     plain_adapter,
 )
 from fp8fn._model.huggingface.modules import is_llama_norm, is_silu
+from fp8fn._model.linear import weight_of
 from fp8fn._model.selection import Selected
 from fp8fn.kernels.formats import SOURCE_DTYPES
 
@@ -94,7 +95,8 @@ class FusedGatedMlp(Converted):
         readers = gate.fp8_weight(), up.fp8_weight()
         terms = [a.term(gate.fp8_own_tokens(inputs[0]), memo) if a else None for a in adapters[:2]]
         x, casts = gate.fp8_input(inputs[0], readers)
-        added = MlpAdapters(terms[0], terms[1], last.weight if last else None)
+        a, dropout = (weight_of(last.a), last.dropout) if last else (None, 0.0)
+        added = MlpAdapters(terms[0], terms[1], a, dropout)
         y, projected = adapted_mlp(x, *readers, down.fp8_weight(), added, memo, casts)
         return y if last is None or projected is None else (y + last.expand(projected)).to(y.dtype)
 
@@ -112,7 +114,8 @@ def match_gated_mlp(module: nn.Module, selected: Selected) -> MlpConfig | None:
     gate, up, down = map(selected.fusable_recipe, layers)
     if not (gate and down and gate == up) or (adapters := _adapters(layers)) is None:
         return None
-    return None if any(x and selected.is_in_fp8(x.a) for x in adapters) else names
+    halves = [half for x in adapters if x for half in (x.a, x.b)]
+    return None if any(map(selected.is_in_fp8, halves)) else names
 
 
 def convert_gated_mlp(module: nn.Module, config: MlpConfig) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torch import nn
 
 from fp8fn._checks import nearest, some
-from fp8fn._model.huggingface.adapters import adapter_modules, base_layer, base_model
+from fp8fn._model.huggingface.adapters import adapter_modules, base_layer, base_model, check_pure
 from fp8fn._model.huggingface.modules import check_no_checkpointing
 from fp8fn._model.linear import Fp8Linear, LinearConfig, is_linear, obstacle
 from fp8fn._names import is_inside
@@ -75,6 +75,7 @@ def select(
     if any(isinstance(part, Fp8Linear) for part in module.modules()):
         raise ValueError("transform: this module comes from to_module. Transform the original.")
     check_no_checkpointing(module)
+    check_pure(module)
     linears = {name: m for name, m in module.named_modules() if is_linear(m)}
     recipes, adapters = _recipes(module, recipe, linears)
     left_out = _left_out(module, skip, linears, adapters)

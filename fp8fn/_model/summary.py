@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from fp8fn._model.huggingface.adapters import switches
 from fp8fn._model.selection import Selection
 from fp8fn._names import fold_name
 from fp8fn._recipe import Recipe, quantizes
@@ -34,6 +35,8 @@ def summarize(module: nn.Module, selection: Selection, noted: dict[str, list[str
         f"{count} of {len(recipes) + len(selection.left_out)} linear layers in FP8",
         *(f"  {name:{width}}  {note}" for name, note in rows),
     ]
+    if (adapters := switches(module)) is not None:
+        lines.append(f"  adapters: {printable(adapters)}")
     kinds = noted | {"recomputed in backward": selection.recomputed, "compiled": selection.compiled}
     for what, names in kinds.items():
         if names:

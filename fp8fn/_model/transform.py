@@ -311,8 +311,9 @@ class Transformed:
     def _loss(self, run: Callable[[Context], Any], labels: LossLabels) -> Tensor:
         if self._head is None:
             raise NotImplementedError(
-                "loss: this needs a transformers model whose head is a plain nn.Linear. For "
-                "another, call linear_cross_entropy on the last hidden states."
+                "loss: this needs a transformers model whose head is a plain nn.Linear, with no "
+                "adapter on it. For another, use apply(..., labels=labels).loss, or call "
+                "linear_cross_entropy on the last hidden states."
             )
         return take_loss(run, labels)
 

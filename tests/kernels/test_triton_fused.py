@@ -79,7 +79,11 @@ def test_swiglu_forward_and_backward(recipe, sm, dtype, keeps_fp8, device):
 
     # As adapters read them.
     exact = product, *pullback(grad.double().cpu())
-    for given, wanted, part in [(grad, True, exact), (grad, False, exact[1:]), (None, True, exact[:1])]:
+    for given, wanted, part in [
+        (grad, True, exact),
+        (grad, False, exact[1:]),
+        (None, True, exact[:1]),
+    ]:
         with Watch() as watch:
             written = fused.swiglu_values(gated, given, wanted, dtype, grad, plan.forward.a)
         assert len(watch.arguments("fp8fn::swiglu_values")) == 1

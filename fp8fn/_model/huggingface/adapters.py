@@ -4,12 +4,12 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fp8fn._internals import has_hooks
 from fp8fn._layers.lora import project
 from fp8fn._layers.memo import Memo
-from fp8fn._layers.weights import Weight
 from fp8fn._model.context import Converted, mix_in
 from fp8fn._model.linear import Fp8Linear, is_plain_linear, weight_of
 from fp8fn._names import join_name
@@ -32,6 +32,10 @@ def _is_a(module: nn.Module, home: str, name: str) -> bool:
 def is_lora(layer: nn.Module) -> bool:
     """Whether this is LoRA around a linear layer, in any variant."""
     return _is_a(layer, "peft.tuners.lora.layer", "Linear")
+
+
+def _is_tuner(layer: nn.Module) -> bool:
+    return _is_a(layer, "peft.tuners.tuners_utils", "BaseTunerLayer")
 
 
 def has_dora(module: nn.Module) -> bool:
@@ -68,7 +72,7 @@ def adapter_modules(module: nn.Module) -> set[nn.Module]:
     return {
         part
         for layer in module.modules()
-        if _is_a(layer, "peft.tuners.tuners_utils", "BaseTunerLayer")
+        if _is_tuner(layer)
         for name, child in layer.named_children()
         if name in layer.adapter_layer_names  # type: ignore[operator]
         for part in child.modules()
@@ -76,23 +80,20 @@ def adapter_modules(module: nn.Module) -> set[nn.Module]:
 
 
 class Adapter(NamedTuple):
-    """What a LoRA layer adds to its base layer's result is `b(a(x) * scaling)`."""
+    """What a LoRA layer adds to its base layer's result is `b(a(dropout(x)) * scaling)`."""
 
     a: nn.Module
     b: nn.Module
     scaling: float
-
-    @property
-    def weight(self) -> Weight:
-        """That of `a`."""
-        return weight_of(self.a)
+    dropout: float
 
     def expand(self, projected: Tensor) -> Tensor:
-        """The term, from `a(x)`."""
+        """The term, from `a(dropout(x))`."""
         return self.b(projected * self.scaling)
 
     def term(self, x: Tensor, memo: Memo | None) -> Tensor:
-        return self.expand(project(x, self.weight, memo))
+        x = F.dropout(x, self.dropout) if self.dropout else x
+        return self.expand(project(x, weight_of(self.a), memo))
 
 
 def plain_adapter(layer: Any) -> Adapter | None:
@@ -102,14 +103,19 @@ def plain_adapter(layer: Any) -> Adapter | None:
     names = [name for name in layer.active_adapters if name in layer.lora_A]
     if len(names) != 1 or names[0] in layer.lora_variant:
         return None
-    a, dropout = layer.lora_A[names[0]], layer.lora_dropout[names[0]]
-    keeps_all = type(dropout) is nn.Identity or (
-        type(dropout) is nn.Dropout and not dropout.training
-    )
-    exact = not quantizes(a.fp8_config.recipe) if isinstance(a, Fp8Linear) else is_plain_linear(a)
-    if not keeps_all or not exact or has_hooks(a) or has_hooks(dropout):
+    a, b, dropout = (x[names[0]] for x in (layer.lora_A, layer.lora_B, layer.lora_dropout))
+    if type(dropout) not in (nn.Identity, nn.Dropout) or any(map(has_hooks, (a, b, dropout))):
         return None
-    return Adapter(a, layer.lora_B[names[0]], layer.scaling[names[0]])
+    rate = dropout.p if isinstance(dropout, nn.Dropout) and dropout.training else 0.0
+    usual = _is_exact(a) and _is_exact(b) and rate < 1
+    return Adapter(a, b, layer.scaling[names[0]], rate) if usual else None
+
+
+def _is_exact(layer: Any) -> bool:
+    """Whether it is a matmul in high precision, and adds no bias."""
+    if isinstance(layer, Fp8Linear):
+        return not quantizes(layer.fp8_config.recipe) and layer.bias is None
+    return is_plain_linear(layer) and layer.bias is None
 
 
 def is_unchanged_lora(layer: nn.Module) -> bool:
@@ -149,6 +155,26 @@ def halves(module: nn.Module, name: str, style: str) -> list[str]:
     layer, half = module.get_submodule(name), "lora_B" if style == "column" else "lora_A"
     adapters = layer.get_submodule(half).named_children() if is_lora(layer) else ()
     return [join_name(name, f"{half}.{adapter}") for adapter, _ in adapters]
+
+
+def check_pure(module: nn.Module) -> None:
+    """A disabled layer that is still merged takes its adapter out of its weight, at each call."""
+    for name, layer in module.named_modules():
+        if _is_tuner(layer) and layer.merged and layer.disable_adapters:
+            raise ValueError(
+                f"transform: the adapter of {name!r} is both merged and disabled, so PEFT would "
+                "change that layer's weight in forward. Call unmerge_adapter() first."
+            )
+
+
+def switches(module: nn.Module) -> str | None:
+    """Which adapters are in use, in words, if the module has any."""
+    layers: list[Any] = list(filter(_is_tuner, module.modules()))
+    states = {
+        "disabled" if x.disable_adapters else "merged" if x.merged else ", ".join(x.active_adapters)
+        for x in layers
+    }
+    return " and ".join(sorted(states)) if states else None
 
 
 def check_shardable(name: str, layer: nn.Module) -> None:
