@@ -181,7 +181,7 @@ def check_shardable(name: str, layer: nn.Module) -> None:
     """A layer whose features "tp" shards may have no more of PEFT than plain LoRA."""
     variants = _variants(layer)
     if variants or (_is_theirs(layer) and not is_lora(layer)):
-        kind = variants[0] if variants else f"{_method(layer) or 'peft'}.{type(layer).__name__}"
+        kind = variants[0] if variants else join_name(_method(layer) or "", type(layer).__name__)
         raise ValueError(
             f"parallelize: the axis 'tp' shards {name!r}, which PEFT's {kind} cannot follow. Only "
             "plain LoRA on a linear layer can. Leave this layer out of PEFT's config, or use 'dp'."
@@ -195,6 +195,8 @@ def check_axes(module: nn.Module, sizes: Mapping[str, int], cuts_tokens: str | N
         method, others = _method(owner), [v for v in _variants(owner) if "Dora" not in v]
         if busy and method in _BY_BATCH:
             axis, whole = busy, "the whole batch and whole parameters"
+        elif sizes.get("dp", 1) > 1 and type(owner).__name__ == "ParamWrapper":
+            axis, whole, method = "dp", "whole parameters", "target_parameters"
         elif cuts_tokens and (others or (method and method not in _BY_TOKEN)):
             axis, whole = cuts_tokens, "whole sequences"
         else:

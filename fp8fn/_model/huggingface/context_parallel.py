@@ -46,7 +46,9 @@ def route_attention(module: Any) -> None:
     import transformers
 
     transformers.AttentionInterface.register(_IMPLEMENTATION, _attend)
-    module.config._attn_implementation = _IMPLEMENTATION
+    for owner in module.modules():  # a block that PEFT has copied has a config of its own
+        if isinstance(config := getattr(owner, "config", None), transformers.PreTrainedConfig):
+            config._attn_implementation = _IMPLEMENTATION
 
 
 def sequence_of(args: Any, kwargs: Any) -> Tensor:
