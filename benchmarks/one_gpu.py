@@ -56,9 +56,7 @@ def lora(name: str, folder: Path, **options: Any) -> Setup:
     config = peft.LoraConfig(r=16, target_modules="all-linear")
     in_fp32 = param_dtype(name) == torch.float32
     adapted = peft.get_peft_model(module, config, autocast_adapter_dtype=in_fp32).base_model.model
-    model = fp8fn.transform(
-        adapted, skip=["lm_head", "*.lora_[AB]"], remat="model.layers", **options
-    )
+    model = fp8fn.transform(adapted, skip="lm_head", remat="model.layers", **options)
     rest = dict(adapted.named_parameters())
     base = {key: by_id[id(rest.pop(key))] for key in model.frozen}
     adapters = {key: torch.zeros_like(x, device="cuda") for key, x in rest.items()}

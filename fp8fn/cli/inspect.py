@@ -69,8 +69,7 @@ def inspect(
     settings = saved.settings if saved else _DEFAULTS
     settings = settings | {name: value for name, value in given.items() if value is not None}
     own = settings.pop("recipe")
-    version = saved.version if saved else runs.VERSION
-    batches = load_batches(source, data, **settings, version=version)
+    batches = load_batches(source, data, **settings, **(saved.reading if saved else {}))
     out.mkdir(parents=True, exist_ok=True)
 
     say(f"Model: {source}")

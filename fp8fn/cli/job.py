@@ -24,7 +24,6 @@ class Job:
     """The options with the model's description and the data. What does not fit is refused.
 
     Attributes:
-        version: that of the run's folder, which says how data is read and ordered.
         steps, warmup: their numbers, however the options gave them.
     """
 
@@ -32,12 +31,15 @@ class Job:
         if options.out is not None:
             runs.check_free(options.out, resume=options.resume)
         self.options, self.source = options, _source(options)
-        self.version = runs.version_to_write(options.out)
         with as_user_error(f"the mesh does not fit {self.source.name}. "):
             parallel.check_mesh(self.source.module, plan=None, **options.mesh)
         sizes = {name: getattr(options, name) for name in DATA_FLAGS}
         self.batches = load_batches(
-            self.source, options.data, eval_data=options.eval_data, **sizes, version=self.version
+            self.source,
+            options.data,
+            eval_data=options.eval_data,
+            **sizes,
+            **runs.reading(options.out),
         )
         self.steps = options.steps or DEFAULT_STEPS
         if options.epochs is not None:

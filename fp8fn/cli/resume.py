@@ -150,7 +150,7 @@ class SavedRun:
 
     Attributes:
         settings: the run's recipe, seed and sizes of a batch.
-        version, options: those of its folder.
+        reading, options: those of its folder.
     """
 
     def __init__(self, folder: Path, path: Path, device: str) -> None:
@@ -158,8 +158,7 @@ class SavedRun:
         self.step, recipe, data = metadata["step"], metadata["recipe"], metadata["data"]
         self.settings = {"recipe": recipe} | {name: data[f] for name, f in DATA_FLAGS.items()}
         self.checksum, self.skip = data[CHECKSUM], metadata.get("skip") or []
-        description = runs.read_description(folder)
-        self.version, self.options = description["version"], description["options"]
+        self.reading, self.options = runs.reading(folder), runs.read_description(folder)["options"]
         like = weights_like(source, path)
         if fp8fn.Recipe.named(recipe).delayed:
             model = fp8fn.transform(source.module, recipe, skip=[*source.head, *self.skip])

@@ -54,9 +54,13 @@ def describe(folder: Path, **changes: Any) -> None:
         sync(folder)
 
 
-def version_to_write(out: Path | None) -> int:
-    """A run that has a checkpoint keeps its version, and with that its tokens and their order."""
-    return read_description(out)["version"] if out and saved_steps(out) else VERSION
+def reading(out: Path | None) -> dict[str, Any]:
+    """How a run reads its data: by its `version`, and on the `date` that a chat template may write.
+
+    A run that has a checkpoint keeps both, and with them its tokens and their order.
+    """
+    description = read_description(out) if out and saved_steps(out) else {"version": VERSION}
+    return {"version": description["version"], "date": description.get("date")}
 
 
 def check_free(out: Path, *, resume: bool) -> None:
@@ -103,7 +107,7 @@ def claim(out: Path | None, *, resume: bool) -> Iterator[tuple[Path, BinaryIO]]:
             if not filelock.lock_descriptor(metrics.fileno(), blocking=False):
                 raise UserError(f"another command is training in {folder}.")
         check_free(folder, resume=resume)  # again, now that no other command can change it
-        describe(folder, version=version_to_write(folder))
+        describe(folder, version=reading(folder)["version"])
         (folder / _CHECKPOINTS).mkdir(exist_ok=True)
         yield folder, metrics
 

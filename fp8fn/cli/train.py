@@ -135,7 +135,7 @@ def _prepare_folder(job: Job, folder: Path, log: Log, done: int) -> list[tuple[f
     if not done:
         runs.write_model(folder, job.source)
     runs.set_aside_damaged(folder, done)
-    runs.describe(folder, version=job.version, options=job.options.stored(), has_saved=bool(done))
+    runs.describe(folder, date=job.batches.date, options=job.options.stored(), has_saved=bool(done))
     return log.rewind(done)
 
 

@@ -94,6 +94,15 @@ def test_run_saves_only_adapters_and_resumes_bit_for_bit(flags, recipe, optimize
     assert all(re.search(r"(q|down)_proj\.lora_[AB]", name) for name in saved)
 
 
+def test_run_resumes_on_another_day_though_its_template_writes_the_date(flags, monkeypatch):
+    dated = "{{ 'of ' if strftime_now('%d') == '01' else 'is ' }}"
+    Path("model/chat_template.jinja").write_text(dated + TEMPLATE)
+    monkeypatch.setattr("fp8fn.cli.data.loading.today", lambda: "2030-01-01")
+    train_on(1, *flags, "--steps", 1, "--out", "run")
+    monkeypatch.setattr("fp8fn.cli.data.loading.today", lambda: "2030-01-02")
+    assert "Sample:\nof the" in train_on(1, "--resume", "--out", "run", "--steps", 2)
+
+
 @pytest.mark.ranks
 def test_run_moves_between_meshes(flags):
     flags += ["--recipe", "none", "--lr", 0.05, "--warmup", 0]
