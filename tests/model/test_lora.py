@@ -161,6 +161,17 @@ def test_fusion_changes_nothing_where_residuals_are_exact(autocast):
         assert_same(gradients(fused), gradients(plain), 0.06 if autocast else 1e-5)
 
 
+def test_fused_adapters_drop_what_peft_drops():
+    module, results = llama(lora_dropout=0.5).train(), []
+    for fuse in (True, False):
+        model = transform(module, "rowwise_with_gw_hp", fuse=fuse)
+        assert is_fused(model) == fuse
+        torch.manual_seed(0)
+        results.append(gradients(model))
+    assert_same(*results, 1e-5)
+    assert error(results[0][0], gradients(transform(module.eval(), "rowwise_with_gw_hp"))[0]) > 1e-4
+
+
 @pytest.mark.slow
 def test_stored_precast_recomputed_and_module_forms_agree():
     module = llama()
@@ -195,10 +206,11 @@ def after(change):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:`lora_bias=True` was passed")
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: llama(lora_dropout=0.5),
+        lambda: llama(lora_bias=True),
         lambda: llama(use_dora=True),
         two_adapters,
         lambda: after(lambda module: module.merge_adapter()),

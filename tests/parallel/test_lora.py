@@ -141,6 +141,7 @@ def test_what_takes_the_forward_of_peft_matches_one_process(mesh):
         (peft.LoraConfig(modules_to_save=["lm_head"]), "tp", "ModulesToSaveWrapper"),
         (peft.IA3Config(), "tp", "PEFT's ia3.Linear"),
         (peft.AdaLoraConfig(total_step=9), "dp", "PEFT's adalora cannot run on the axis 'dp'"),
+        (peft.LoraConfig(target_parameters=["up_proj.weight"]), "dp", "target_parameters"),
         (peft.LoraConfig(alora_invocation_tokens=[1], task_type="CAUSAL_LM"), "cp", "ALora"),
         *[
             (peft.PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"), axis, "prompt_")

@@ -11,10 +11,10 @@ from fp8fn.cli import UserError
 from fp8fn.cli.data.files import DataFile
 
 _BLOCK = 2**16
-# The likeliest first. Left to itself, the library takes most Western text for Central European.
+# With more to choose from, the library takes most Western text for Central European.
 _ENCODINGS = [
     *("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"),
-    *("cp1252", "cp1251", "cp1250", "cp1253", "cp932", "gb18030", "cp949"),
+    *("cp1252", "cp1251", "cp932", "gb18030", "cp949"),
 ]
 
 
@@ -47,7 +47,7 @@ def _decoded(file: DataFile) -> Iterator[str]:
             line += error.object[: error.start].decode(encoding, "replace").count("\n")
             raise UserError(
                 f"{file.name}, line {line}: the byte 0x{error.object[error.start]:02x} is not "
-                f"valid {encoding.upper()}. The file is not text, or not in one encoding."
+                f"valid {encoding.upper()}. The file is not text, or not in one known encoding."
             ) from None
         if "\0" in text:
             raise UserError(f"{file.name} holds NUL bytes, so it is not a text file.")
@@ -57,19 +57,14 @@ def _decoded(file: DataFile) -> Iterator[str]:
 
 
 def _encoding(sample: bytes) -> str:
-    """The library is not asked about UTF-8, which it takes for a code page if it has formulas."""
+    """Text that starts as UTF-8 is UTF-8: the library would take "São" or "├─" for a code page."""
     first = re.search("[^\x01-\x7f]+", sample.decode(errors="surrogateescape"))
     if first is None or not re.search("[\0\udc80-\udcff]", first[0]):
         return "utf-8"
-    matches = charset_normalizer.from_bytes(
-        sample, steps=len(sample) // 512 + 1, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    )
-    ranked = [
-        (match.chaos, -match.multi_byte_usage, _ENCODINGS.index(name))
-        for match in matches
-        for name in match.could_be_from_charset
-    ]
-    return codecs.lookup(_ENCODINGS[min(ranked)[2] if ranked else 0]).name
+    match = charset_normalizer.from_bytes(
+        sample, steps=_BLOCK // 512, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    return codecs.lookup(match.encoding).name if match else "utf-8"
 
 
 def _sample(file: DataFile) -> bytes:
