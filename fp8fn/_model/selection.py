@@ -61,6 +61,11 @@ class Selection(NamedTuple):
     def usual_recipe(self) -> Recipe:
         return Counter(self.recipes.values()).most_common(1)[0][0]
 
+    @property
+    def own_layers(self) -> int:
+        """The number of linear layers, but for the adapters that stay in high precision."""
+        return len(self.recipes) + sum(reason != _ADAPTER for reason in self.left_out.values())
+
     def within(self, module: nn.Module) -> Selected:
         at = module.get_submodule
         linears = {at(n): LinearConfig.of(n, at(n), recipe) for n, recipe in self.recipes.items()}

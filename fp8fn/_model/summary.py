@@ -32,7 +32,7 @@ def summarize(module: nn.Module, selection: Selection, noted: dict[str, list[str
     modes = sorted({"train" if owner.training else "eval" for owner in module.modules()})
     lines = [
         f"Transformed({printable(type(module).__name__)}, {usual!r}, {' and '.join(modes)} mode): "
-        f"{count} of {len(recipes) + len(selection.left_out)} linear layers in FP8",
+        f"{count} of {selection.own_layers} linear layers in FP8",
         *(f"  {name:{width}}  {note}" for name, note in rows),
     ]
     if (adapters := switches(module)) is not None:

@@ -69,6 +69,7 @@ def test_only_a_glob_for_adapters_puts_them_in_fp8():
     def converted(recipe):
         return [name for name in transform(llama(), recipe).layers if "lora_" in name]
 
+    assert "8 of 8 linear layers in FP8" in repr(transform(llama()))
     assert converted({"*": "tensorwise", "*.q_proj": "mxfp8"}) == []
     assert len(converted({"*": "tensorwise", "*.q_proj.lora_*": "mxfp8"})) == 2
     assert not is_fused(transform(llama(), {"*lora_*": "rowwise"}))
