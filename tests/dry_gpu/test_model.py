@@ -30,6 +30,7 @@ def test_two_compiled_blocks_take_at_most_twice_the_launches_of_bf16():
     ("sm", "recipe", "flags"),
     [
         (80, "tensorwise", ["--optimizer", "muon"]),
+        (90, "rowwise", ["--lora", "8", "--remat"]),
         (90, "blockwise", ["--compile"]),
         (100, "mxfp8", ["--accumulate", "2", "--optimizer", "compact"]),
     ],

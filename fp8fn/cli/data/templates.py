@@ -61,8 +61,8 @@ class ChatTemplate:
                 if _lacks(text, message["content"]):
                     notes.add(f"a {message['role']} message that the template drops or changes")
                 continue
-            start, end = self._turn(chat, index, text, frame, floor)
-            floor = max(floor, end)
+            (start, end), *later = self._parts(chat, index, text, frame, floor)
+            floor = max(floor, end, *(last for _, last in later))
             if any(name not in text[start:end] for name in _called(message)):
                 notes.add("tool calls that the template drops")
                 start = start if message["content"] else end  # or it learns to say nothing
@@ -73,7 +73,7 @@ class ChatTemplate:
                 starts = [first for first, last in marked if first < end and last >= start]
                 start = max(start, min(starts, default=end))
             if index in chat.counted and start < end:
-                spans.append((start, end))
+                spans += [(start, end), *later]
         if not spans:
             raise ValueError("the chat template renders nothing of the assistant's messages.")
         if not self._marker.search(frame.last_closing):
@@ -93,12 +93,16 @@ class ChatTemplate:
             raise ValueError(f"the chat template refuses it: {reason}") from None
 
     def _with_fitting_arguments(self, chat: Chat) -> tuple[Chat, str]:
-        """Some templates take a call's arguments as an object, and some as a string of JSON."""
+        """Some templates take a call's arguments as an object, and some as a string of JSON.
+
+        One that has a syntax of its own for objects, as Gemma 4's does, never gets a string.
+        """
         calls = [call for message in chat.messages for call in message.get("tool_calls", ())]
         strings = [x for call in calls if isinstance(x := call["function"]["arguments"], str)]
         try:
             text = self._text(chat, chat.messages)
-            if all(string in text and json.dumps(string) not in text for string in strings):
+            verbatim = all(string in text and json.dumps(string) not in text for string in strings)
+            if verbatim and not (strings and self._has_own_syntax(chat)):
                 return chat, text
         except ValueError:
             if not calls:
@@ -111,6 +115,14 @@ class ChatTemplate:
 
         chat = chat._replace(messages=[_map_arguments(convert, x) for x in chat.messages])
         return chat, self._text(chat, chat.messages)
+
+    def _has_own_syntax(self, chat: Chat) -> bool:
+        """Whether the template writes the keys of arguments without quotes."""
+        messages = [_map_arguments(lambda _: {_WORD: 0}, message) for message in chat.messages]
+        try:
+            return bool(re.search(f"""{_WORD}(?!\\\\?["'])""", self._text(chat, messages)))
+        except ValueError:
+            return False
 
     def _marked(self, chat: Chat, text: str) -> list[Span]:
         """What the template puts in generation markers, if it has any."""
@@ -159,6 +171,21 @@ class ChatTemplate:
         )
         return _Frame(header, opening, closing, last_closing)
 
+    def _parts(self, chat: Chat, index: int, text: str, frame: _Frame, floor: int) -> list[Span]:
+        """A turn's span, or two if the results of its calls precede its content, as in Gemma 4."""
+        message = chat.messages[index]
+        if "tool_calls" in message and message["content"] and chat.messages[index + 1 :]:
+            result, content = (
+                _difference(text, self._text(chat, _with_content(chat, i, _SENTINEL).messages))
+                for i in (index + 1, index)
+            )
+            if result[1] <= content[0] < content[1]:
+                silent = _with_content(chat, index, "")
+                calls = self._turn(silent, index, self._text(silent, silent.messages), frame, floor)
+                end = content[1] + len(frame.closing) * text.startswith(frame.closing, content[1])
+                return [calls, (content[0], end)]
+        return [self._turn(chat, index, text, frame, floor)]
+
     def _turn(self, chat: Chat, index: int, text: str, frame: _Frame, floor: int) -> Span:
         """The span of an assistant's message, which starts at `floor` or later. It may be empty."""
         message, messages = chat.messages[index], list(chat.messages)
@@ -170,15 +197,14 @@ class ChatTemplate:
             messages[index] = message | {"content": _SENTINEL}
             if (other := self._text(chat, messages)) == text:
                 return floor, floor
-        first = _common(text, other)
-        last = len(text) - _common(text[first:][::-1], other[first:][::-1])
+        first, last = _difference(text, other)
 
         if frame.header and (found := text.rfind(frame.header, floor, first)) >= 0:
             start = found + len(frame.header)
             start += len(frame.opening) if text.startswith(frame.opening, start) else 0
         else:  # as after a tool's result, in some templates
             start = _common(text, self._text(chat, messages[:index], True)) if index else first
-            start = start if start > floor else first
+            start = start if start >= floor else first
         start = min(start, first)
 
         closings = sorted((frame.closing, frame.last_closing), key=len, reverse=True)
@@ -189,7 +215,9 @@ class ChatTemplate:
         after = other.rpartition(_WORD)[2]
         alone = self._text(chat, messages[: index + 1]).rpartition(_WORD)[2]
         tail = text[last : max(last, len(text) - len(after) + _common(after, alone))]
-        ends = [tail.index(x) + len(x) for x in map(str.strip, closings) if x and x in tail]
+        # A closing may reach past it, if the last turn would have had another.
+        windows = {x: text[last : last + len(tail) + len(x)] for x in map(str.strip, closings) if x}
+        ends = [window.index(x) + len(x) for x, window in windows.items() if x in window]
         if not frame.last_closing and (following := self._marker.match(text, last + len(tail))):
             return start, following.end()  # the next role's token is what ends a turn
         ends = ends or [found.end() for found in self._marker.finditer(tail)][-1:]
@@ -212,6 +240,18 @@ def _common(a: str, b: str) -> int:
     done = min(done, len(a))
     rest = [a[done : done + step], b[done : done + step]]
     return done + len(os.path.commonprefix(rest))  # noqa: RUF071
+
+
+def _difference(text: str, other: str) -> Span:
+    """The part of `text` that `other` has something else for."""
+    first = _common(text, other)
+    return first, len(text) - _common(text[first:][::-1], other[first:][::-1])
+
+
+def _with_content(chat: Chat, index: int, content: str) -> Chat:
+    messages = list(chat.messages)
+    messages[index] = messages[index] | {"content": content}
+    return chat._replace(messages=messages)
 
 
 def _lacks(text: str, content: str) -> bool:
