@@ -1,6 +1,7 @@
 """The `fp8fn` command."""
 
 import importlib.util
+import os
 import sys
 
 
@@ -11,6 +12,7 @@ def main() -> None:
             f"error: the fp8fn command needs {', '.join(missing)}. Install fp8fn with its extra "
             "'train', as in: pip install '.[train]'"
         )
+    os.environ["USE_HUB_KERNELS"] = "NO"
     from fp8fn.cli.app import app
 
     app(prog_name="fp8fn")

@@ -1,7 +1,6 @@
 """LoRA's settings, the layers that they choose, and the PEFT model that they make."""
 
 import copy
-import re
 import warnings
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -33,14 +32,11 @@ class Adapters(NamedTuple):
 
         base = copy.deepcopy(base)
         layers = {name: m for name, m in base.named_modules() if _is_named(name, self.targets)}
-        # With stacked experts, PEFT takes names such as gate_proj for theirs, but not a pattern.
-        stacked = any(x.ndim > 2 and "expert" in name for name, x in base.named_parameters())
-        pattern = rf"(.*\.)?({'|'.join(map(re.escape, self.targets))})"
         config = peft.LoraConfig(
             task_type="CAUSAL_LM",
             r=self.rank,
             lora_alpha=int(self.alpha) if self.alpha % 1 == 0 else self.alpha,
-            target_modules=pattern if stacked else self.targets,
+            target_modules=self.targets,
             fan_in_fan_out=any(map(is_conv1d, layers.values())),
         )
         with (
@@ -50,7 +46,9 @@ class Adapters(NamedTuple):
         ):
             warnings.filterwarnings("ignore", module="peft")  # of ties, which export takes care of
             module = peft.get_peft_model(base, config)
-        module.peft_config["default"].base_model_name_or_path = origin
+        config = module.peft_config["default"]
+        config.base_model_name_or_path = origin
+        config.target_modules = set(self.targets)  # PEFT shortens a long list to the last parts
         return module
 
 
@@ -71,6 +69,7 @@ def choose_targets(base: Any, wanted: Sequence[str] | None) -> list[str]:
     chosen: set[str] = set()
     for target in wanted or [_ALL_LINEAR]:
         named = [name for name in layers if _is_named(name, [target])]
+        named = [name for name in named if name in usual] or named
         globs = (target, f"*.{target}", f"{target}.*", f"*.{target}.*")
         matched = [name for name in usual if any(fnmatchcase(name, glob) for glob in globs)]
         matched = matched or [name for name in layers if fnmatchcase(name, target)]
@@ -82,7 +81,10 @@ def choose_targets(base: Any, wanted: Sequence[str] | None) -> list[str]:
                 f"names are {nearest(target, last)}."
             )
         chosen.update(found)
-    return sorted({_shortest(name, chosen, modules) for name in chosen})
+    # PEFT takes a bare gate_proj or down_proj for the stacked experts' weights too.
+    stacked = any(x.ndim > 2 and "expert" in name for name, x in base.named_parameters())
+    others = modules.keys() - chosen
+    return sorted({_shortest(name, others, 1 + stacked) for name in chosen})
 
 
 def _is_named(name: str, targets: Sequence[str]) -> bool:
@@ -90,9 +92,7 @@ def _is_named(name: str, targets: Sequence[str]) -> bool:
     return any(name == target or name.endswith(f".{target}") for target in targets)
 
 
-def _shortest(name: str, chosen: set[str], modules: dict[str, nn.Module]) -> str:
-    """The last part of `name`, if that names only chosen layers."""
-    last = name.rpartition(".")[2]
-    return (
-        last if all(n in chosen for n in modules if n.endswith(f".{last}") or n == last) else name
-    )
+def _shortest(name: str, others: set[str], parts: int) -> str:
+    """The last `parts` of `name`, if they name none of the `others`."""
+    last = ".".join(name.split(".")[-parts:])
+    return name if any(_is_named(other, [last]) for other in others) else last

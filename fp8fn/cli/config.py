@@ -12,6 +12,8 @@ from typer.core import TyperCommand
 
 from fp8fn._checks import nearest
 from fp8fn.cli import UserError, resume
+from fp8fn.cli.data.decoding import read_text
+from fp8fn.cli.data.files import DataFile, expand_home
 
 Pairs = Iterable[tuple[str, Any]]
 
@@ -64,7 +66,7 @@ def _as_flag(ctx: Any, param: Any, value: Any, where: str) -> Any:
     items = value if isinstance(value, list) and param.multiple else [value]
     if any(item is None or isinstance(item, list | dict) for item in items):
         raise UserError(f"{where} must be {'a list of values or ' * param.multiple}one value.")
-    texts = [str(item) for item in items]
+    texts = [expand_home(str(item)) for item in items]
     try:
         return param.process_value(ctx, texts if param.multiple else texts[0])
     except typer.BadParameter as error:
@@ -72,21 +74,18 @@ def _as_flag(ctx: Any, param: Any, value: Any, where: str) -> Any:
 
 
 def _read(path: Path) -> Pairs:
-    import charset_normalizer
     import yaml
 
     suffix = path.suffix.lower()
     if suffix not in (".toml", ".yaml", ".yml"):
         raise UserError(f"--config must end in .toml, .yaml or .yml, not {path}.")
     try:
-        match = charset_normalizer.from_path(path).best()
-        if match is None:
-            raise ValueError("it is not text.")
+        text = "".join(read_text(DataFile(str(path), path)))
         if suffix == ".toml":
-            return tomllib.loads(str(match)).items()
+            return tomllib.loads(text).items()
         # As nodes, so that a repeated key is seen, and `010` or `no` reaches its flag as typed.
-        root = yaml.compose(str(match), yaml.SafeLoader)
-    except (OSError, ValueError, yaml.YAMLError) as error:
+        root = yaml.compose(text, yaml.SafeLoader)
+    except (ValueError, yaml.YAMLError) as error:
         raise UserError(f"cannot read {path}: {' '.join(str(error).split())}") from None
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path} must map the names of options to their values.")

@@ -84,6 +84,15 @@ def check_fp8(name: str, quantization: dict[str, Any]) -> None:
         )
 
 
+def recipe_of_scales(quantization: dict[str, Any]) -> str | None:
+    """The recipe that gives weights the scales which they have in FP8 files, if one does."""
+    groups = (quantization.get("config_groups") or {}).values()
+    strategies = {(group.get("weights") or {}).get("strategy") for group in groups}
+    if strategies == {"block"} or quantization.get("weight_block_size"):
+        return "blockwise_exact"
+    return "rowwise_exact" if strategies == {"channel"} else None
+
+
 @contextlib.contextmanager
 def loading(name: str) -> Iterator[None]:
     """Around calls that read a model, whose errors are then the user's."""

@@ -90,7 +90,7 @@ def check_causal(job: Job, trained: Parallelized, now: Training) -> None:
         if _sees_second_token(exact, now, position=0, packed=False):
             raise UserError(f"{name} sees later tokens, so it cannot learn to predict them.")
         if job.batches.packed and _sees_second_token(exact, now, position=3, packed=True):
-            raise UserError(f"{name} cannot keep packed documents apart. Use a text file.")
+            raise UserError(f"{name} cannot keep packed documents apart. Add --no-pack.")
 
 
 @torch.no_grad()

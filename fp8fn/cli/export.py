@@ -34,10 +34,15 @@ def export(
         str | None,
         Option(help="Where a LoRA run's base is now.", show_default="where the run got it"),
     ] = None,
+    step: Annotated[
+        int | None, Option(help="The step of the checkpoint.", show_default="the newest")
+    ] = None,
 ) -> None:
     """Write a run's newest checkpoint as a model folder that serving tools load."""
     if not runs.saved_steps(run_dir):
         raise UserError(f"{run_dir} holds no checkpoint. Give the --out folder of fp8fn train.")
+    if step is not None and step not in (steps := runs.saved_steps(run_dir)):
+        raise UserError(f"{run_dir} has no checkpoint of step {step}, but of {sorted(steps)}.")
     source = runs.read_model(run_dir)
     if source.adapters is None and (format == "adapter" or model is not None):
         flag = "--format adapter" if format == "adapter" else "--model"
@@ -49,9 +54,9 @@ def export(
     def load(path: Path) -> tuple[Path, Any]:
         return path, checkpoint.load(path, resume.weights_like(source, path), partial=True)
 
-    loaded = runs.load_newest(run_dir, load)
+    loaded = runs.load_newest(run_dir, load, only=step)
     if loaded is None:
-        raise UserError(f"no save has finished in {run_dir}.")
+        raise UserError(f"no save{f' of step {step}' if step else ''} has finished in {run_dir}.")
     path, weights = loaded
     if source.adapters is not None and format != "adapter":
         weights["params"] = source.stored_base() | weights["params"]

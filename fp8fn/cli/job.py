@@ -38,6 +38,7 @@ class Job:
             self.source,
             options.data,
             eval_data=options.eval_data,
+            pack=options.pack,
             **sizes,
             **runs.reading(options.out),
         )
@@ -67,6 +68,7 @@ class Job:
     def data_settings(self) -> dict[str, int]:
         """What must stay the same for a step to have the same batch."""
         settings = {flag: getattr(self.options, name) for name, flag in DATA_FLAGS.items()}
+        settings |= {"--pack": self.options.pack}
         return settings | {CHECKSUM: self.batches.checksum}
 
     def shared_settings(self) -> dict[str, Any]:

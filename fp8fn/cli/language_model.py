@@ -33,6 +33,7 @@ class LanguageModel:
     Attributes:
         origin: where its pretrained weights are.
         dtype: the one that transformers would load those in.
+        quantization: the `quantization_config` of files in FP8.
         notes: what a user should know about it before training.
     """
 
@@ -43,6 +44,7 @@ class LanguageModel:
     is_pretrained: bool = True
     origin: Origin | None = None
     dtype: torch.dtype = torch.float32
+    quantization: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)
     adapters: Adapters | None = None
 
@@ -112,6 +114,12 @@ class LanguageModel:
             }
             sharder = Sharder("from_pretrained", self.module, specs, mesh)
             return fill(sharder, entries, dtypes, dither=dither, quantize=quantize, seed=seed)
+
+    def takes_dither(self, recipe: str) -> bool:
+        """The dither of FP8 files rounds away under their own scales. To others it is noise."""
+        if self.quantization:
+            return recipe == configs.recipe_of_scales(self.quantization)
+        return recipe != "none"
 
     def stored_base(self) -> dict[str, Any]:
         """The frozen parameters as the origin's files hold them."""

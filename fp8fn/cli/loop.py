@@ -71,6 +71,11 @@ class Loop:
             say(f"Skipped {taken - len(self.losses)} of {taken} steps.")
         if self.losses:
             say(f"Training loss: {self.losses[0]:.4f} at first, {self.losses[-1]:.4f} at last")
+        if self.number - self._sound >= MOST_SKIPPED:
+            say(
+                f"The run may have diverged: no step after {self._sound} was sound. To export an "
+                "earlier checkpoint, give --step."
+            )
         return signal
 
     def _advance(self) -> str:

@@ -57,17 +57,20 @@ def pretrained(name: str) -> LanguageModel:
         parts = [key.removesuffix("_config") for key in config.sub_configs if key != "text_config"]
         notes.append(
             f"Only the language model of {name} is trained and exported. Its other parts "
-            f"({', '.join(parts)}) are left out."
+            f"({', '.join(parts)}) are left out, so load an export with AutoModelForCausalLM."
         )
     if source.towers:
         notes.append(f"Frozen, since text does not pass through them: {', '.join(source.towers)}")
     dtype = next((x.dtype for x in all_configs(config) if isinstance(x.dtype, torch.dtype)), None)
-    return replace(source, origin=origin, dtype=dtype or origin.dtype(), notes=notes)
+    dtype = dtype or origin.dtype()
+    return replace(source, origin=origin, dtype=dtype, quantization=quantization, notes=notes)
 
 
 def read_saved(folder: Path) -> LanguageModel:
     """What `LanguageModel.save` wrote. Nothing is read from the model's origin."""
     name = str(folder.absolute())
+    if not folder.is_dir():
+        raise UserError(f"{name} is missing. It holds the run's config and tokenizer.")
     source = _build(name, read_config(name))
     if not (folder / RECORD).exists():  # a run of version 1
         return source

@@ -10,9 +10,11 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from fp8fn.cli import UserError, flags
+from fp8fn.cli.data.files import absolute
 from fp8fn.cli.flags import count
 
 DEFAULT_STEPS = 150
+_MOST_EPOCHS = 10**6
 
 
 def _switch(name: str, help: str) -> Any:
@@ -63,6 +65,7 @@ class Options:
     epochs: Annotated[float | None, Option(help="Passes over the data, for --steps.")] = None
     batch_size: Annotated[int, count("Sequences in a step, over all ranks.")] = 8
     seq_len: Annotated[int, count("Tokens in each sequence.")] = 128
+    pack: Annotated[bool, _switch("pack", "Let several records share a sequence.")] = True
     lr: Annotated[
         float | None,
         Option(
@@ -119,7 +122,7 @@ class Options:
         """What the run's folder keeps, as JSON that means the same in any working directory."""
         values: dict[str, Any] = dataclasses.asdict(self) | self.mesh
         for name in ("data", "eval_data"):
-            values[name] = [str(Path(path).absolute()) for path in values[name] or ()] or None
+            values[name] = [absolute(path) for path in values[name] or ()] or None
         if self.model is not None and Path(self.model).is_dir():
             values["model"] = str(Path(self.model).absolute())
         return {name: x for name, x in values.items() if name not in ("config", "out", "resume")}
@@ -141,6 +144,8 @@ class Options:
             if value is not None and (not 0 <= value < math.inf or (positive and value == 0)):
                 sign = "positive" if positive else "not negative"
                 raise UserError(f"{flag_of(name)} must be finite and {sign}, not {value}.")
+        if (self.epochs or 0) > _MOST_EPOCHS:
+            raise UserError(f"--epochs is {self.epochs:g}, and may be at most {_MOST_EPOCHS:,}.")
         if self.warmup is not None and self.warmup > 1 and self.warmup % 1:
             raise UserError(f"--warmup is a number of steps or a share below 1, not {self.warmup}.")
 

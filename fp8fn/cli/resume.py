@@ -28,12 +28,12 @@ def trained_like(job: Job) -> dict[str, Tensor]:
 def read_weights(job: Job, model: Parallelized) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The trained and the frozen parameters before the first step. It sets the model's buffers."""
     options, dtype = job.options, param_dtype(job.options.optimizer)
-    in_fp8 = options.recipe != "none"
+    is_whole = dtype == torch.float32 and not options.lora  # compact AdamW has its own dither
     weights, buffers = job.source.init(
         *(options.seed, model.specs, model.mesh),
         dtype=dtype,
-        dither=in_fp8 and dtype == torch.float32 and not options.lora,  # compact has its own
-        quantize=model if in_fp8 and options.lora else None,
+        dither=is_whole and job.source.takes_dither(options.recipe),
+        quantize=model if options.lora and options.recipe != "none" else None,
     )
     model.buffers.update(buffers)
     params = {name: weights.pop(name) for name in trained_like(job)}
@@ -116,6 +116,11 @@ def _check_same_run(folder: Path, job: Job, metadata: dict[str, Any]) -> None:
     before |= runs.read_model(folder).identity() | metadata["data"]
     now = {"--lora": job.options.lora} | job.source.identity() | job.data_settings()
     before["--optimizer"], now["--optimizer"] = _optimizer_of(metadata), job.options.optimizer
+    if before[CHECKSUM] != now[CHECKSUM] and before[CHECKSUM] in job.batches.checksums:
+        raise UserError(
+            f"cannot resume {folder}: --eval-data cannot be added or removed, since without it a "
+            "part of --data is held out."
+        )
     for name, value in before.items():
         if now.get(name, value) != value:
             raise UserError(

@@ -153,17 +153,17 @@ def saved_steps(folder: Path) -> list[int]:
     return sorted((int(match[1]) for match in matches if match), reverse=True)
 
 
-def load_newest(folder: Path, load: Callable[[Path], T]) -> T | None:
-    """`load` of the newest complete checkpoint, or None if no save has finished."""
+def load_newest(folder: Path, load: Callable[[Path], T], only: int | None = None) -> T | None:
+    """`load` of the newest complete checkpoint, or of the step `only`. None if no save finished."""
     damage = None
-    for step in saved_steps(folder):
+    for step in saved_steps(folder) if only is None else [only]:
         try:
             with as_user_error():
                 return load(checkpoint_path(folder, step))
         except FileNotFoundError:
             continue  # a save that was cut short
         except OSError as error:
-            if error.errno is not None:  # the system's own error, so the files may be intact
+            if error.errno is not None or only is not None:  # with an errno, it may be intact
                 raise UserError(f"cannot read the checkpoint of step {step}: {error}") from None
             damage = error
             say(f"Passing over the checkpoint of step {step}. {error}")

@@ -12,8 +12,10 @@ import transformers
 
 from fp8fn import checkpoint
 from fp8fn.cli import runs
+from tests.checkpoint.models import tiny
 from tests.cli.commands import assert_refused, curve, fp8fn, metrics, save_model, train, train_on
 from tests.parallel.models import language_model
+from tests.support import tiny_llama
 
 pytestmark = pytest.mark.slow
 
@@ -77,6 +79,68 @@ def test_adapters_over_an_fp8_base_teach_an_answer(flags):
         )
         tokens = module.generate(**prompt, max_new_tokens=5, do_sample=False, eos_token_id=0)
         assert tokenizer.decode(tokens[0, prompt.input_ids.shape[1] :]) == f"{answer} <eos>"
+
+
+def shared_expert():
+    sizes = {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+    return tiny("qwen2_moe", num_key_value_heads=1, num_experts=2, num_experts_per_tok=1, **sizes)
+
+
+def convolutions():
+    layers = {"num_hidden_layers": 1, "layer_types": ["conv"]}
+    return tiny("lfm2", num_key_value_heads=1, initializer_range=0.5, **layers)
+
+
+def longrope():
+    factors = {"short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 12, **factors}
+    return tiny_llama(head_dim=8, rope_parameters=rope, initializer_range=0.5)
+
+
+@pytest.mark.parametrize(
+    ("build", "more"),
+    [
+        (shared_expert, []),
+        (convolutions, ["--no-pack"]),
+        (longrope, ["--lora-targets", "embed_tokens,q_proj"]),
+    ],
+)
+def test_other_models_have_the_loss_of_each_record_alone(flags, build, more):
+    build().save_pretrained("model")
+    flags += ["--recipe", "none", "--steps", 1, "--lr", 0.05, "--batch-size", 5]
+    if "--no-pack" in more:
+        assert_refused(train(*flags), "cannot keep packed documents apart. Add --no-pack")
+    assert "Trained on too: 1 file" in train_on(1, *flags, *more, "--out", "run")
+    (step,) = metrics(Path("run"))
+    assert step["loss"] == pytest.approx(plain_loss(load("model")), rel=1e-4)
+    assert fp8fn("export", "run", "adapter", "--format", "adapter").exit_code == 0
+    adapted = peft.PeftModel.from_pretrained(load("model"), "adapter")
+    assert not adapted.peft_config["default"].target_parameters
+    assert plain_loss(adapted) == pytest.approx(step["eval_loss"], rel=1e-4)
+
+
+def test_run_finds_its_data_from_any_working_directory(flags, monkeypatch):
+    (home := Path("home [1]").absolute()).mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    Path("chats.jsonl").rename(home / "São.jsonl")
+    Path("a.yaml").write_text("eval-data: ~/São.jsonl\nout: ~/run\n")
+    monkeypatch.chdir(home)
+    train_on(
+        1,
+        "--model",
+        "../model",
+        "--data",
+        "*.jsonl",
+        *flags[6:],
+        "--config",
+        "../a.yaml",
+        "--steps",
+        1,
+    )
+    monkeypatch.chdir("..")
+    train_on(1, "--resume", "--out", home / "run", "--steps", 2)
+    assert "step-00000001" in fp8fn("export", home / "run", "out", "--step", 1).output
+    assert_refused(fp8fn("export", home / "run", "other", "--step", 3), "no checkpoint of step 3")
 
 
 @pytest.mark.parametrize(("recipe", "optimizer"), [("delayed", "compact"), ("blockwise", "muon")])

@@ -1,6 +1,9 @@
 """What --model loads, against the model that transformers loads from the same folder."""
 
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -72,6 +75,18 @@ def test_no_kernel_is_fetched_whatever_the_config_names(build, changes, tmp_path
     assert not asked
 
 
+@pytest.mark.slow
+def test_no_kernel_is_fetched_by_a_model_that_does_so_on_import(tmp_path):
+    (tmp_path / "kernels.py").write_text("__version__ = '9.9'\nraise SystemExit('imported')")
+    Path("text.txt").write_text("the a of")
+    neo = {"num_layers": 1, "attention_types": [[["global"], 1]]}
+    transformers.AutoConfig.for_model("gpt_neo", **neo).save_pretrained(
+        save_model(tmp_path / "neo")
+    )
+    command = [sys.executable, "-m", "fp8fn", "data", "--model", "neo", "--data", "text.txt"]
+    assert "4 tokens" in subprocess.check_output(command, text=True)
+
+
 def test_length_is_checked_against_the_text_config(tmp_path):
     source = models.load(str(save_model(tmp_path, tiny_gemma3_with_vision())))
     source.check_length(32)
@@ -125,6 +140,9 @@ def test_model_in_fp8_loads_and_stays_as_it_is_under_adapters(format, tmp_path):
     checkpoint.export(folder, module, params_of(module), format=format, tokenizer=tokenizer)
     source = models.load(str(folder))
     assert_same(first_logits(source), logits(reload_dequantized(folder)), 1e-5)
+
+    exact = {"fine-grained": "blockwise_exact", "compressed-tensors": "rowwise_exact"}
+    assert list(filter(source.takes_dither, ["rowwise", *exact.values()])) == [exact[format]]
 
     source, name = source.with_adapters(2, 4, None), "model.layers.0.mlp.up_proj"
     params, _ = source.init(0, quantize=fp8fn.transform(source.module, skip=source.head))

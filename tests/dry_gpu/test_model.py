@@ -9,7 +9,9 @@ from typer.testing import CliRunner
 
 from benchmarks import host
 from fp8fn.cli.app import app
+from tests.cli.commands import save_model
 from tests.dry_gpu.workers import on_dry_gpu
+from tests.support import tiny_llama
 
 launch = pytest.importorskip("fp8fn.kernels.triton.launch")
 
@@ -41,7 +43,11 @@ def test_the_command_trains_on_packed_documents(sm, recipe, flags, tmp_path):
     data.write_text("".join(json.dumps({"text": "word " * n}) + "\n" for n in range(1, 40)))
     sizes = ["--steps", "2", "--batch-size", "2", "--seq-len", "128"]
     paths = ["--data", str(data), "--out", str(tmp_path / "run")]
-    with mock.patch("fp8fn.cli.models.BYTES_IN_SAMPLE", 0):  # each length would compile kernels
+    if "--lora" in flags:
+        module = tiny_llama(hidden_size=128, intermediate_size=256, num_hidden_layers=1)
+        paths += ["--model", str(save_model(tmp_path / "model", module))]
+    # Each length of a sample would compile kernels.
+    with mock.patch.multiple("fp8fn.cli.models", BYTES_IN_SAMPLE=0, TOKENS_IN_SAMPLE=0):
         result = CliRunner().invoke(app, ["train", "--recipe", recipe, *sizes, *paths, *flags])
     assert result.exit_code == 0, (result.output, result.exception)
     assert f"Kernels: sm{sm}" in result.output

@@ -41,9 +41,10 @@ def read_records(file: DataFile) -> Iterator[Record]:
         else:
             return
         blocks = itertools.chain([head], blocks)
-        if file.suffix in JSON_SUFFIXES or _JSON_START.match(head):
+        may_be_other = file.suffix not in (".md", ".rst")
+        if file.suffix in JSON_SUFFIXES or (may_be_other and _JSON_START.match(head)):
             rows = _read_json(file.name, blocks)
-        elif file.suffix in CSV_SUFFIXES or tables.is_table(head):
+        elif file.suffix in CSV_SUFFIXES or (may_be_other and tables.is_table(head)):
             rows = tables.read_csv(file, head, blocks)
         else:
             yield Text(file.name, _without_last_newline(blocks))

@@ -35,6 +35,7 @@ class Corpus:
 
     def __init__(self, name: str, folder: Path, info: Info, notes: Sequence[str] = ()) -> None:
         self.name, self.key, self.notes = name, folder.name, list(notes)
+        self.paths: set[Path] = set()
         self.kinds: dict[str, int] = info["kinds"]
         self.checksum: int = info["checksum"]
         self.counted: int = info["counted"]
@@ -75,7 +76,7 @@ def load_corpus(source: Any, patterns: Sequence[str] | None, date: str | None = 
 
 
 def check_vocabulary(source: Any, corpus: Corpus) -> None:
-    size = source.module.get_input_embeddings().num_embeddings
+    size = len(source.module.get_input_embeddings().weight)
     if corpus.largest >= size:
         has_ids = "token ids" in corpus.kinds
         origin = f"{corpus.name} has" if has_ids else f"the tokenizer of {source.name} gives"
@@ -104,7 +105,9 @@ def _load_files(encoder: Encoder, patterns: Sequence[str]) -> Corpus:
     notes += [f"{plural(n, 'record')} with {note}." for note, n in info["of records"].items()]
     if passed_over:
         notes.append(f"Not read: {plural(len(passed_over), 'file')}, such as {passed_over[0]}.")
-    return Corpus(name, folder, info, notes)
+    corpus = Corpus(name, folder, info, notes)
+    corpus.paths = {file.path.resolve() for file in sources}
+    return corpus
 
 
 def plural(count: int, noun: str) -> str:

@@ -11,7 +11,7 @@ from fp8fn.cli import UserError
 from fp8fn.cli.data.files import DataFile
 
 _BLOCK = 2**16
-# With more to choose from, the library takes most Western text for Central European.
+# The first wins a tie. Left to itself, the library takes most Western text for another code page.
 _ENCODINGS = [
     *("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"),
     *("cp1252", "cp1251", "cp932", "gb18030", "cp949"),
@@ -61,10 +61,11 @@ def _encoding(sample: bytes) -> str:
     first = re.search("[^\x01-\x7f]+", sample.decode(errors="surrogateescape"))
     if first is None or not re.search("[\0\udc80-\udcff]", first[0]):
         return "utf-8"
-    match = charset_normalizer.from_bytes(
+    matches = charset_normalizer.from_bytes(
         sample, steps=_BLOCK // 512, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    ).best()
-    return codecs.lookup(match.encoding).name if match else "utf-8"
+    )
+    ties = [(m.chaos, _ENCODINGS.index(name)) for m in matches for name in m.could_be_from_charset]
+    return codecs.lookup(_ENCODINGS[min(ties)[1]]).name if ties else "utf-8"
 
 
 def _sample(file: DataFile) -> bytes:

@@ -53,20 +53,37 @@ def opened(patterns: Sequence[str]) -> Iterator[tuple[list[DataFile], list[Path]
     paths: list[Path] = []
     passed_over: list[Path] = []
     for pattern in patterns:
+        found: dict[Path, Path] = {}  # links may lead to a file twice
         for match in _matches(str(pattern)):
             inside, others = _in_folder(match) if match.is_dir() else ([match], [])
-            paths += inside
+            found |= {path.resolve(): path for path in inside}
             passed_over += others
+        paths += found.values()
     with contextlib.ExitStack() as stack:
         yield [DataFile(str(path), _rereadable(path, stack)) for path in paths], passed_over
+
+
+def expand_home(text: str) -> str:
+    """As a shell would have, for a path in quotes or in a file."""
+    return str(Path(text).expanduser()) if text.startswith("~/") else text
+
+
+def absolute(pattern: str) -> str:
+    """A name that stands for the same files in any working directory."""
+    here = glob.escape(str(Path.cwd())) if _is_glob(pattern) else Path.cwd()
+    return str(Path(here, expand_home(pattern)))
+
+
+def _is_glob(pattern: str) -> bool:
+    return glob.escape(pattern) != pattern and not Path(expand_home(pattern)).exists()
 
 
 def _matches(pattern: str) -> list[Path]:
     if not pattern:
         raise UserError("the name of a data file is empty.")
     with _reading(pattern):
-        path = Path(pattern).expanduser() if pattern.startswith("~/") else Path(pattern)
-        if path.exists() or glob.escape(pattern) == pattern:
+        path = Path(expand_home(pattern))
+        if not _is_glob(pattern):
             return [path]
     matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     if not matches:

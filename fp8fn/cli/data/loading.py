@@ -116,6 +116,7 @@ def load_batches(
     batch_size: int,
     seq_len: int,
     seed: int,
+    pack: bool = True,
     version: int = 2,
     date: str | None = None,
 ) -> Batches:
@@ -129,14 +130,14 @@ def load_batches(
     corpus = legacy.load_corpus(source, data) if version == 1 else load_corpus(source, data, date)
     hold_out = not eval_data or version == 1  # a run of version 1 always held its end out
     sequences: Windows | Packed
-    if corpus.is_text:
+    if _is_windowed(corpus, pack):
         sequences = Windows(corpus, seq_len)
         _check_enough_text(corpus, batch_size, seq_len, hold_out)
         count = len(sequences)
         held = min(int(count * HELD_OUT_SHARE), _MOST_HELD_OUT, count - batch_size)
         held = max(held, 1) if hold_out else 0
     else:
-        sequences = _not_empty(Packed(corpus, seq_len, hold_out=hold_out))
+        sequences = _not_empty(Packed(corpus, seq_len, hold_out=hold_out, packed=pack))
         held = sequences.held
         if held == len(sequences):
             raise UserError(
@@ -147,7 +148,12 @@ def load_batches(
     evaluation, rows = sequences, range(training, len(sequences))
     if eval_data:
         other = load_corpus(source, eval_data, date)
-        evaluation = Windows(other, seq_len, tail=True) if other.is_text else Packed(other, seq_len)
+        if _is_windowed(other, pack):
+            evaluation = Windows(other, seq_len, tail=True)
+        else:
+            evaluation = Packed(other, seq_len, packed=pack)
+        if shared := other.paths & corpus.paths:
+            other.notes.append(f"Trained on too: {plural(len(shared), 'file')} that --data names.")
         rows = range(len(_not_empty(evaluation)))
     return Batches(
         sequences=sequences,
@@ -158,6 +164,10 @@ def load_batches(
         seed=seed,
         date=date,
     )
+
+
+def _is_windowed(corpus: Corpus, pack: bool) -> bool:
+    return corpus.is_text and (pack or len(corpus) == 1)
 
 
 def _check_enough_text(corpus: Corpus, batch_size: int, seq_len: int, hold_out: bool) -> None:

@@ -55,6 +55,8 @@ def _message(saved: Any, place: str) -> Message:
         raise ValueError(
             f"{place} has the role {brief(role)}, not system, user, assistant or tool."
         )
+    if message.get("train_detail"):
+        raise ValueError(f'{place} has "train_detail", but a message counts whole or not at all.')
     content = message.pop("content" if "content" in message else "value", None)
     calls = from_cell(message.pop("tool_calls", None), "tool_calls", list)
     if "function_call" in message:

@@ -21,11 +21,12 @@ _KINDS = {
     "Alpaca": ("instruction", "output"),
     "text": ("text",),
 }
-_MASKS = ("completion_mask", "assistant_masks")
+_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 FIELDS = {
     *(name for names in _KINDS.values() for name in names),
-    *("tools", "chat_template_kwargs", "system", "input", "history"),
-    *("labels", "attention_mask", *_MASKS),
+    *("tools", "chat_template_kwargs", "system", "input", "history", "functions", "label"),
+    *("labels", "attention_mask", "position_ids", "seq_lengths", *_MASKS, *_MEDIA),
 }
 
 
@@ -104,12 +105,17 @@ def _parse(kind: str, fields: dict[str, Any], where: str) -> Record:
         return Text(where, [_string(fields, "text")])
     if kind == "token ids":
         return _tokens(fields, where)
+    if media := [name for name in _MEDIA if fields.get(name) not in (None, "", [], "[]")]:
+        raise ValueError(f'it has "{media[0]}". Only text is read.')
     if kind == "Alpaca":
         return Completion(where, _alpaca_prompt(fields), _string(fields, "output"), kind)
     if kind == "prompt and completion":
+        if str(fields.get("label")).lower() == "false":
+            raise ValueError('its "label" marks the completion as a bad one. Remove such records.')
         prompt, completion = (_as_messages(fields[name]) for name in _KINDS[kind])
         if prompt is None and completion is None:
-            return Completion(where, _string(fields, "prompt"), _string(fields, "completion"), kind)
+            text = "\n\n".join([*_system(fields), _string(fields, "prompt")])
+            return Completion(where, text, _string(fields, "completion"), kind)
         prompt = prompt or [{"role": "user", "content": _string(fields, "prompt")}]
         completion = completion or [{"role": "assistant", "content": _string(fields, "completion")}]
         before, after = parse_messages(prompt, "prompt"), parse_messages(completion, "completion")
@@ -121,14 +127,16 @@ def _parse(kind: str, fields: dict[str, Any], where: str) -> Record:
     counted = [
         index
         for index, message in enumerate(after, len(before))
-        if message["role"] == "assistant" and message.get("weight") != 0
+        if message["role"] == "assistant"
+        and all(message.get(key) != 0 for key in ("weight", "train", "training"))
     ]
     if not counted:
         raise ValueError("it has no message of the assistant to learn from.")
-    tools = from_cell(fields.get("tools"), "tools", list)
-    tools = [from_cell(tool, "tools", dict) for tool in tools] or None
+    tools = [from_cell(x, "tools", dict) for x in from_cell(fields.get("tools"), "tools", list)]
+    functions = from_cell(fields.get("functions"), "functions", list)  # OpenAI's older form
+    tools += [{"type": "function", "function": function} for function in functions]
     options = from_cell(fields.get("chat_template_kwargs"), "chat_template_kwargs", dict)
-    return Chat(where, before + after, counted, tools, options, kind)
+    return Chat(where, before + after, counted, tools or None, options, kind)
 
 
 def _string(fields: dict[str, Any], name: str) -> str:
@@ -150,8 +158,12 @@ def _as_messages(value: Any) -> list[Any] | None:
     return value if isinstance(value, list) else None
 
 
+def _system(fields: dict[str, Any]) -> list[str]:
+    return [_string(fields, "system")] if fields.get("system") else []
+
+
 def _alpaca_prompt(fields: dict[str, Any]) -> str:
-    parts = [_string(fields, "system")] if fields.get("system") else []
+    parts = _system(fields)
     for pair in from_cell(fields.get("history"), "history", list):
         if not isinstance(pair, list) or list(map(type, pair)) != [str, str]:
             raise ValueError(f'"history" must hold pairs of strings, not {brief(pair)}.')
@@ -167,7 +179,7 @@ def _tokens(fields: dict[str, Any], where: str) -> Tokens:
     ids = _integers(fields, "input_ids")
     given = {
         name: _integers(fields, name)
-        for name in ("labels", "attention_mask", *_MASKS)
+        for name in ("labels", "attention_mask", "position_ids", *_MASKS)
         if fields.get(name) not in (None, "")
     }
     for name, values in given.items():
@@ -176,9 +188,16 @@ def _tokens(fields: dict[str, Any], where: str) -> Tokens:
     labels = given.get("labels")
     for name in given.keys() & _MASKS:
         labels = np.where(given[name] != 0, ids if labels is None else labels, IGNORED)
-    if "attention_mask" in given:  # the rest is padding
-        real = given["attention_mask"] != 0
-        ids, labels = ids[real], None if labels is None else labels[real]
+    mask = given.get("attention_mask", np.ones_like(ids))
+    real = mask != 0  # the rest is padding
+    ids, labels = ids[real], None if labels is None else labels[real]
+    restarts = "position_ids" in given and (np.diff(given["position_ids"][real]) != 1).any()
+    if (
+        restarts
+        or (mask > 1).any()
+        or from_cell(fields.get("seq_lengths"), "seq_lengths", list)[1:]
+    ):
+        raise ValueError("it holds several packed documents. Give each as a record of its own.")
     if (ids < 0).any() or (labels is not None and (labels[labels != IGNORED] < 0).any()):
         raise ValueError(f"a token id is negative. Only a label may be, and only {IGNORED}.")
     if labels is not None and ((counts := labels != IGNORED) & (labels != ids)).any():  # noqa: SIM102

@@ -50,15 +50,17 @@ class Windows:
 
 
 class Packed:
-    """Whole records, and padding. With `hold_out`, the last `held` sequences have the last ones."""
+    """Whole records, and padding. With `hold_out`, the last `held` sequences have the last ones.
 
-    packed = True
+    Unless they are `packed`, each has a sequence to itself.
+    """
 
-    def __init__(self, corpus: Corpus, seq_len: int, *, hold_out: bool = False) -> None:
-        self.corpus, self.seq_len = corpus, seq_len
-        folder, self._info = cached(
-            [corpus.key, seq_len, hold_out], lambda to: _write_plan(to, corpus, seq_len, hold_out)
-        )
+    def __init__(
+        self, corpus: Corpus, seq_len: int, *, hold_out: bool = False, packed: bool = True
+    ) -> None:
+        self.corpus, self.seq_len, self.packed = corpus, seq_len, packed
+        plan = seq_len, hold_out, packed
+        folder, self._info = cached([corpus.key, *plan], lambda to: _write_plan(to, corpus, *plan))
         self.held: int = self._info["held"]
         self._spans = MappedArray(folder / "spans", "<i8")
         self._rows = MappedArray(folder / "rows", "<i8")
@@ -91,26 +93,29 @@ class Packed:
         return self.corpus.tokens[slice(*spans[0])][:16].tolist()
 
     def batch(self, rows: Sequence[int]) -> Batch:
-        """A row of -1 is all padding. Padding is a document of its own, with no labels."""
+        """A row of -1 is all padding. Padding is in documents of its own, with no labels."""
         tokens, positions = np.zeros((2, len(rows), self.seq_len), np.int64)
         labels = np.full_like(tokens, IGNORED)
         for i, row in enumerate(rows):
             spans = self._row(row) if row >= 0 else []
             lengths = [end - start for start, end in spans]
             used = sum(lengths)
-            positions[i] = np.concatenate([np.arange(n) for n in [*lengths, self.seq_len - used]])
+            # It stays within the records' positions, since the largest chooses longrope's factors.
+            padding = np.arange(self.seq_len - used) % max(lengths, default=1)
+            positions[i] = np.concatenate([*map(np.arange, lengths), padding])
             if spans:
                 places = np.concatenate([np.arange(*span) for span in spans])
                 tokens[i, :used], unshifted = self.corpus.read(places)
                 labels[i, : used - 1] = np.where(positions[i, 1:used], unshifted[1:], IGNORED)
-        return Batch(*map(torch.from_numpy, (tokens, labels, positions)))
+        arrays = (tokens, labels, positions) if self.packed else (tokens, labels)
+        return Batch(*map(torch.from_numpy, arrays))
 
     def _row(self, row: int) -> list[list[int]]:
         first, last = self._rows[row : row + 2]
         return self._spans[2 * first : 2 * last].reshape(-1, 2).tolist()
 
 
-def _write_plan(folder: Path, corpus: Corpus, seq_len: int, hold_out: bool) -> Info:
+def _write_plan(folder: Path, corpus: Corpus, seq_len: int, hold_out: bool, packed: bool) -> Info:
     """The spans of tokens in the order of their rows, and where each row's spans start."""
     info = dict.fromkeys(("too long", "longest", "unused", "filled", "held"), 0)
     count = 0
@@ -130,7 +135,7 @@ def _write_plan(folder: Path, corpus: Corpus, seq_len: int, hold_out: bool) -> I
             while group := list(itertools.islice(part, _GROUP)):
                 lengths = [end - start for start, end in group]
                 info["filled"] += sum(lengths)
-                for row in pack(lengths, seq_len):
+                for row in pack(lengths, seq_len) if packed else ([i] for i in range(len(group))):
                     span_file.write(np.array([group[i] for i in row], "<i8").tobytes())
                     row_file.write((written := written + len(row)).to_bytes(8, "little"))
                     info["held"] += is_held

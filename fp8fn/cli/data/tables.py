@@ -82,7 +82,7 @@ def read_csv(file: DataFile, head: str, blocks: Iterator[str]) -> Rows:
     """Each row that is not blank. Cells stay strings."""
     start, delimiter, names = _header(file, head)
     is_spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])  # as in "a, b"
-    columns = {str(i): name for i, name in enumerate(names) if name.strip().lower() in FIELDS}
+    columns = {i: name for i, name in enumerate(names) if name.strip().lower() in FIELDS}
     if len({name.strip().lower() for name in columns.values()}) < len(columns):
         raise UserError(f"{file.name} has two columns of one name: {', '.join(columns.values())}.")
     with scratch_file() as copy:
@@ -92,19 +92,19 @@ def read_csv(file: DataFile, head: str, blocks: Iterator[str]) -> Rows:
         copy.write(f"\n{delimiter.join([_LAST_CELL] * len(names))}\n".encode())
         copy.flush()
         number, read, total = 0, 0, copy.tell()
-        for row in _csv_rows(file.name, copy.name, delimiter, len(names), list(columns)):
-            where, cells = f"{file.name}, row {(number := number + 1)}", list(row.values())
-            if cells[0] == _LAST_CELL:
+        for row in _csv_rows(file.name, copy.name, delimiter, len(names)):
+            where, cells = f"{file.name}, row {(number := number + 1)}", [row[i] for i in columns]
+            if row[0] == _LAST_CELL:
                 return
-            if any(_LAST_CELL in cell for cell in cells):
+            if any(_LAST_CELL in cell for cell in row):
                 break
             if (size := sum(map(len, cells))) > RECORD_LIMIT:
                 raise too_large(where)
             file.share_read = (read := read + size) / total
-            is_header = len(names) > 1 and cells == list(columns.values())  # of a joined file
+            is_header = len(names) > 1 and row == names  # of a joined file
             if any(map(str.strip, cells)) and not is_header:
                 if is_spaced:
-                    cells = [_unspaced(x, where) if i != "0" else x for i, x in row.items()]
+                    cells = [_unspaced(row[i], where) if i else row[i] for i in columns]
                 yield where, dict(zip(columns.values(), cells, strict=True))
     raise UserError(f"{file.name}, row {number}: a quote is never closed.")
 
@@ -125,7 +125,12 @@ def _header(file: DataFile, head: str) -> tuple[int, str, list[str]]:
         if line.strip()
     ]
     for number, delimiter, names in splits:
-        if names_a_kind(names):
+        above = [cells for earlier, same, cells in splits if earlier < number and same == delimiter]
+        # A title has fewer cells than the header. Otherwise this is a row, and no header.
+        is_first = all(
+            sum(map(bool, cells)) < len(names) or cells[0][:4] == "sep=" for cells in above
+        )
+        if is_first and names_a_kind(names):
             if any(line.strip() and not line.startswith("sep=") for line in lines[:number]):
                 file.notes.append(f"has its header in line {number + 1}, and is read from there")
             start = sum(len(line) + 1 for line in lines[: number + 1])
@@ -134,9 +139,7 @@ def _header(file: DataFile, head: str) -> tuple[int, str, list[str]]:
     raise unknown_kind(f"{file.name}, a table", first[-1] if first else [])
 
 
-def _csv_rows(
-    name: str, path: str, delimiter: str, width: int, columns: list[str]
-) -> Iterator[dict[str, str]]:
+def _csv_rows(name: str, path: str, delimiter: str, width: int) -> Iterator[list[str]]:
     import pyarrow
     import pyarrow.csv
 
@@ -148,18 +151,17 @@ def _csv_rows(
     parsing = pyarrow.csv.ParseOptions(
         delimiter=delimiter, newlines_in_values=True, invalid_row_handler=on_misfit
     )
-    types = dict.fromkeys(columns, pyarrow.string())
-    converting = pyarrow.csv.ConvertOptions(column_types=types, include_columns=columns)
     names, done = list(map(str, range(width))), 0
+    converting = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pyarrow.string()))
     # A row must fit a block, and pyarrow reads many blocks ahead, so they are small at first.
     for size in (_BATCH_BYTES, 4 * RECORD_LIMIT):
         reading = pyarrow.csv.ReadOptions(use_threads=False, block_size=size, column_names=names)
         try:
             with pyarrow.csv.open_csv(path, reading, parsing, converting) as batches:
-                rows = (row for batch in batches for row in batch.to_pylist())
-                for row in itertools.islice(rows, done, None):
+                rows = (list(row.values()) for batch in batches for row in batch.to_pylist())
+                for cells in itertools.islice(rows, done, None):
                     done += 1
-                    yield row
+                    yield cells
             return
         except pyarrow.ArrowException as error:
             if misfits and (row := misfits[-1]).text.strip(f" \t{delimiter}"):

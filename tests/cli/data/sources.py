@@ -67,6 +67,12 @@ TEMPLATES = {
     {%- if m.role == 'assistant' %}⟦{{ m.content }}CALLS</assistant><|end|>⟧
     {%- else %}{{ m.content }}</{{ m.role }}><|end|>{% endif %}{% endfor %}
     {%- if add_generation_prompt %}<assistant>{% endif %}""",
+    # The last turn ends with another token, after calls too.
+    "like OLMo 3": """{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}
+    {%- if m.role == 'assistant' %}⟦{{ m.content }}CALLS
+    {{- '<|end|>' if loop.last else '<|im_end|>' }}⟧
+    {%- else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}
+    {%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}""",
     # It has no generation prompt.
     "like Mistral": """{{ bos_token }}{% for m in messages %}
     {%- if m.role == 'assistant' %}⟦{{ m.content }}CALLS</s>⟧

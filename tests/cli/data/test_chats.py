@@ -87,6 +87,20 @@ def test_arguments_may_be_a_string_of_json():
     assert marked(source(joining), jsonl(chats[:1])) == [as_object]
 
 
+def test_result_within_a_turn_does_not_count_and_arguments_get_the_templates_syntax():
+    like_gemma_4 = """{% for m in messages if m.role != 'tool' %}<|{{ m.role }}|>
+    {%- for c in m.tool_calls or [] %}{{ c.function.name }}(
+    {%- if c.function.arguments is string %}{{ c.function.arguments }}
+    {%- else %}{% for k, v in c.function.arguments.items() %}{{ k }}={{ v }}{% endfor %}{% endif -%}
+    )<|call|>{% for r in messages if r.role == 'tool' %}{{ r.content }};{% endfor %}{% endfor %}
+    {{- m.content }}<|end|>{% endfor %}{{ '<|assistant|>' if add_generation_prompt }}"""
+    chats = [with_call(x, "So:") for x in ({"city": "Rome"}, '{"city": "Rome"}')]
+    expected = (
+        "<|assistant|>⟦weather(city=Rome)<|call|>⟧20 °C;⟦So:<|end|>⟧<|assistant|>⟦Yes.<|end|>⟧"
+    )
+    assert marked(source(like_gemma_4), jsonl(chats)) == ["<|user|>Warm?<|end|>" + expected] * 2
+
+
 def test_what_a_template_drops_is_reported_and_not_learned():
     model = source(TEMPLATES["like Qwen3"].replace("m.tool_calls or []", "[]"))
     earlier = [user("a"), assistant("b", reasoning_content="Hm."), user("c"), assistant("d")]
@@ -104,9 +118,10 @@ def test_only_the_completion_counts_and_no_message_of_weight_zero():
     records = [
         {"prompt": before, "completion": [assistant("d")]},
         {"messages": [user("a"), assistant("b", weight=0), user("c"), assistant("d")]},
+        {"messages": [user("a"), assistant("b", train=False), user("c"), assistant("d")]},
     ]
     expected = "<s>[INST] a [/INST]b</s>[INST] c [/INST]⟦d</s>⟧"
-    assert marked(source("like Mistral"), jsonl(records)) == [expected] * 2
+    assert marked(source("like Mistral"), jsonl(records)) == [expected] * 3
 
 
 def test_record_passes_options_to_the_template():

@@ -123,6 +123,7 @@ def test_text_is_kept_as_it_is(text):
     ("encoding", "text"),
     [
         ("cp1252", "plain words\n" * 6000 + "A naïve café"),
+        ("cp1252", "It\u2019s fine."),
         ("cp1251", "Съешь же ещё этих мягких французских булок, да выпей чаю."),
         ("cp932", "これは日本語の文章です。今日はいい天気ですね。"),
         ("utf-16", "Grüße"),
@@ -158,10 +159,16 @@ def test_table_is_read_as_people_save_it(content):
     assert texts("a.csv") == ["a, b", "c"]
 
 
+def test_cell_may_hold_the_name_of_its_column():
+    Path("a.csv").write_text("id,text\n1,text\n2,b\n")
+    assert texts("a.csv") == ["text", "b"]
+
+
 def test_files_folders_and_patterns_are_all_read_in_order():
     for name in ("b[1].jsonl", "f/b.jsonl", "f/a/z.jsonl", "f/.hidden.jsonl", "f/README.md"):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         jsonl([{"text": name}], name)
+    Path("f/A").symlink_to("a")
     assert texts("b[1].jsonl", "f") == ["b[1].jsonl", "f/a/z.jsonl", "f/b.jsonl"]
     assert texts("f/**/*.jsonl", "b[1].jsonl") == ["f/a/z.jsonl", "f/b.jsonl", "b[1].jsonl"]
     assert load_corpus(MODEL, ["f"]).notes == ["Not read: 1 file, such as f/README.md."]
@@ -191,6 +198,7 @@ BAD_FILES = [
     ("a.csv", b"id,text\n1,a\n2,b,c\n", "row 2: the header has 2 cells, but this row has 3"),
     ("a.csv", b'id,text\n1,"a\n2,b\n', "row 1: a quote is never closed"),
     ("a.csv", b'id, text\n1, "a"\n', "row 1: a space stands before the quote"),
+    ("a.csv", b"id,kind\n1,text\n2,video\n", 'its fields are ."id", "kind".'),
     ("a.csv", b"text,Text\na,b\n", "two columns of one name"),
     ("a.parquet", as_parquet(RECORDS)[:-20], "as Parquet"),
     ("a.parquet", as_parquet([{"body": "a"}]), 'its fields are ."body".'),
