@@ -47,7 +47,7 @@ def plain_loss(module):
     for question, answer in ANSWERS.items():
         tokens = tokenizer(f"the {question} <eos> a {answer} <eos>", return_tensors="pt").input_ids
         counted = len(answer.split()) + 1
-        logits.append(module(tokens).logits[0, -counted - 1 : -1])
+        logits.append(module(tokens, use_cache=False).logits[0, -counted - 1 : -1])
         labels.append(tokens[0, -counted:])
     return F.cross_entropy(torch.cat(logits), torch.cat(labels)).item()
 

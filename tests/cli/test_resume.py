@@ -160,6 +160,15 @@ def test_run_of_version_1_resumes_and_exports(tmp_path):
     assert fp8fn("export", "run", "out").exit_code == 0
 
 
+@pytest.mark.parametrize(("run", "data"), [("lora", "chats.jsonl"), ("whole", "notes.txt")])
+def test_run_of_version_2_resumes_and_exports_in_another_place(run, data, tmp_path):
+    shutil.copytree(Path(__file__).with_name("run-version-2"), tmp_path, dirs_exist_ok=True)
+    train_on(1, "--resume", "--out", run, "--model", "base", "--data", data)
+    expected = json.loads((tmp_path / "unbroken.json").read_text())[run]
+    assert curve(tmp_path / run) == pytest.approx(expected, rel=2e-2)  # FP8, on any processor
+    assert fp8fn("export", run, "out", *["--model", "base"] * (run == "lora")).exit_code == 0
+
+
 def test_run_that_another_command_holds_is_refused(flags):
     Path("run").mkdir()
     with Path("run/metrics.jsonl").open("ab") as file:
