@@ -177,6 +177,7 @@ def test_new_adapters_start_as_peft_starts_them(case, tmp_path):
             assert_same(x, expected[name], 1e-6)
 
 
+@pytest.mark.slow
 @every_rank({"dp": 2}, {"tp": 2})
 def test_every_mesh_gets_the_same_adapters_over_an_fp8_base(mesh, tmp_path):
     llama().save_pretrained(tmp_path / "base")  # on the first rank
