@@ -54,6 +54,13 @@ def test_checkpoint_that_does_not_train_on_displaces_none(flags, lr):
     assert 3 in runs.saved_steps(RUN)
 
 
+@pytest.mark.slow
+def test_run_whose_loss_stays_high_says_so(flags):
+    assert "diverged" not in train_on(1, *flags, "--steps", 6, "--out", RUN)
+    output = train_on(1, "--out", RUN, "--resume", "--steps", 13, "--lr", 10)
+    assert "may have diverged: no step after 7 was sound" in output
+
+
 def test_noise_is_sound_but_a_creeping_loss_and_a_dead_model_are_not():
     health = Health()
     for loss in [2.0, 1.5, 2.6, 1.8] * 5:
@@ -118,6 +125,16 @@ def test_run_without_its_checkpoints_loses_nothing(flags, tmp_path):
     for name in ("metrics.jsonl", "model/config.json"):
         assert before[RUN / name] != contents()[RUN / name]
         assert before[RUN / name] in contents().values()
+
+
+@pytest.mark.slow
+def test_what_keeps_a_run_from_resuming_is_named(flags):
+    train_on(1, *flags, "--out", RUN)
+    resume = ["--out", RUN, "--resume"]
+    assert_refused(train(*resume, "--eval-data", "data.jsonl"), "--eval-data cannot be added")
+    assert_refused(train(*resume, "--no-pack"), "--pack was True")
+    shutil.rmtree(RUN / "model")
+    assert_refused(train(*resume), "model is missing")
 
 
 def test_folder_of_a_later_release_is_refused_by_every_command():

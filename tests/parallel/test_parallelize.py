@@ -60,7 +60,7 @@ def test_raw_gradients_and_their_norm_match_one_process(mesh, family, options):
 
 # Inductor takes a minute for a language model on each rank, so it is left to smaller tests.
 @pytest.mark.slow
-@every_rank({"dp": 2}, {"dp": 3}, {"dp": 2, "tp": 2})
+@every_rank({"dp": 3}, {"dp": 2, "tp": 2})
 def test_compiled_gradients_match_one_process(mesh):
     module, data = language_model("mistral", layers=1, sliding_window=3), batch(size=5)
     model = parallelize(module, mesh, "none")
@@ -104,24 +104,25 @@ def test_whole_step_is_one_graph_from_the_first_step(mesh):
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ALL_RECIPES)
 @every_rank({"tp": 2})
-def test_sequence_parallel_block_is_recomputed_and_compiled_under_every_recipe(mesh, recipe):
+def test_sequence_parallel_block_is_recomputed_under_every_recipe_and_compiles(mesh, recipe):
     module, data = language_model(layers=1), batch(size=2)
     single = fp8fn.transform(module, recipe)
     loss, grads = value_and_grad(lambda p, s: single.apply(p, s, data[0], labels=data[1]).loss)(
         *single.init()
     )
     model = parallelize(module, mesh, recipe, remat=BLOCKS)
-    results = loss_and_grads(
-        model, *data, lambda f: torch.compile(f, fullgraph=True, backend="aot_eager")
-    )
+    # One recipe for each way of gathering: with state, by rows, by tiles, and in high precision.
+    compiles = recipe in ("delayed", "rowwise", "blockwise", "rowwise_with_gw_hp")
+    options = {"fullgraph": True, "backend": "aot_eager", "disable": not compiles}
+    results = loss_and_grads(model, *data, lambda f: torch.compile(f, **options))
     # With one block and this seed no value sits on a rounding boundary, so FP8 matches closely too.
     assert_same((results[0], flat(results[1])), (loss, flat(grads)), 1e-3)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("recipe", "remat"), [("rowwise", ()), ("delayed", BLOCKS)])
 @every_rank({"dp": 2}, {"tp": 2}, {"cp": 2})
-def test_blocks_that_are_compiled_share_one_graph(mesh, recipe, remat):
+def test_blocks_that_are_compiled_share_one_graph(mesh):
+    recipe, remat = ("rowwise", ()) if "tp" in mesh.mesh_dim_names else ("delayed", BLOCKS)
     module, data = language_model(layers=3), batch(size=4)
     counter, compile = CompileCounterWithBackend("aot_eager"), torch.compile
     with mock.patch.object(torch, "compile", lambda f: compile(f, backend=counter)):

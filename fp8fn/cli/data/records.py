@@ -111,7 +111,9 @@ def _parse(kind: str, fields: dict[str, Any], where: str) -> Record:
         return Completion(where, _alpaca_prompt(fields), _string(fields, "output"), kind)
     if kind == "prompt and completion":
         if str(fields.get("label")).lower() == "false":
-            raise ValueError('its "label" marks the completion as a bad one. Remove such records.')
+            raise ValueError(
+                'its "label" may mark a bad completion. Remove the record or the field.'
+            )
         prompt, completion = (_as_messages(fields[name]) for name in _KINDS[kind])
         if prompt is None and completion is None:
             text = "\n\n".join([*_system(fields), _string(fields, "prompt")])

@@ -93,7 +93,7 @@ def test_empty_records_are_reported():
         ({"messages": [user([{"type": "image"}]), assistant("a")]}, 'a part of type "image"'),
         ({"conversations": TURNS, "image": "cat.png"}, 'it has "image"'),
         ({"messages": [user("a"), assistant("b", train_detail=[{}])]}, "train_detail"),
-        ({"prompt": "a", "completion": "b", "label": False}, "a bad one"),
+        ({"prompt": "a", "completion": "b", "label": False}, "a bad completion"),
         ({"input_ids": [1, 2, 3], "position_ids": [0, 1, 0]}, "several packed"),
         ({"input_ids": [1, 2, 3], "attention_mask": [1, 1, 2]}, "several packed"),
         ({"input_ids": [1, 2, 3], "seq_lengths": [2, 1]}, "several packed"),
