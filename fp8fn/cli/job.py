@@ -16,7 +16,12 @@ _WARMUP_STEPS = 10
 _DECAY_SHARE = 0.2  # of the steps, under the schedule "wsd"
 
 # With the step, these options and the tokens fix the position in the data and every random number.
-DATA_FLAGS = {"seed": "--seed", "batch_size": "--batch-size", "seq_len": "--seq-len"}
+DATA_FLAGS = {
+    "seed": "--seed",
+    "batch_size": "--batch-size",
+    "seq_len": "--seq-len",
+    "pack": "--pack",
+}
 CHECKSUM = "the checksum of the tokens"
 
 
@@ -33,13 +38,12 @@ class Job:
         self.options, self.source = options, _source(options)
         with as_user_error(f"the mesh does not fit {self.source.name}. "):
             parallel.check_mesh(self.source.module, plan=None, **options.mesh)
-        sizes = {name: getattr(options, name) for name in DATA_FLAGS}
+        settings = {name: getattr(options, name) for name in DATA_FLAGS}
         self.batches = load_batches(
             self.source,
             options.data,
             eval_data=options.eval_data,
-            pack=options.pack,
-            **sizes,
+            **settings,
             **runs.reading(options.out),
         )
         self.steps = options.steps or DEFAULT_STEPS
@@ -68,7 +72,6 @@ class Job:
     def data_settings(self) -> dict[str, int]:
         """What must stay the same for a step to have the same batch."""
         settings = {flag: getattr(self.options, name) for name, flag in DATA_FLAGS.items()}
-        settings |= {"--pack": self.options.pack}
         return settings | {CHECKSUM: self.batches.checksum}
 
     def shared_settings(self) -> dict[str, Any]:

@@ -108,6 +108,7 @@ def _read_metadata(path: Path) -> dict[str, Any]:
     metadata = checkpoint.read_metadata(path)
     if "data" not in metadata:
         raise UserError(f"fp8fn train did not write {path}.")
+    metadata["data"].setdefault("--pack", True)  # the first release always did
     return metadata
 
 
@@ -154,7 +155,7 @@ class SavedRun:
     """A checkpoint, unsharded, with any frozen base.
 
     Attributes:
-        settings: the run's recipe, seed and sizes of a batch.
+        settings: the run's recipe, and the options that fix its batches.
         reading, options: those of its folder.
     """
 

@@ -154,7 +154,9 @@ def test_files_of_the_user_and_the_models_settings_are_kept(flags, tmp_path):
 def test_run_of_version_1_resumes_and_exports(tmp_path):
     shutil.copytree(Path(__file__).with_name("run-version-1"), tmp_path / "run")
     flags = ["--model", "run/model", "--data", "run/data.txt", "--recipe", "delayed", "--lr", 0.1]
-    train_on(1, *flags, "--batch-size", 2, "--seq-len", 8, "--steps", 4, "--out", "run", "--resume")
+    flags += ["--batch-size", 2, "--seq-len", 8, "--steps", 4, "--out", "run", "--resume"]
+    assert_refused(train(*flags, "--no-pack"), "--pack was True")
+    train_on(1, *flags)
     expected = json.loads((tmp_path / "run/unbroken.json").read_text())
     assert curve(tmp_path / "run") == pytest.approx(expected, rel=2e-2)  # FP8, on any processor
     assert fp8fn("export", "run", "out").exit_code == 0
