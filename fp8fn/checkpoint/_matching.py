@@ -69,10 +69,12 @@ def match(
 def dropped(module: nn.Module, found: list[Entry]) -> list[str]:
     """The keys of weights that transformers leaves out unasked, such as a head for drafting."""
     patterns = _ignored(_adapters.base_of(module))
+    keys = [x.key for x in found if _matches(x.key, patterns) and not _matches(x.key, _OBSOLETE)]
+    if not keys:  # as for most models, which spares them a second match
+        return []
     entries, _ = match(module, found, strict=False)
     used = {entry.key for group in entries.values() for entry in group}
-    keys = [entry.key for entry in found if entry.key not in used]
-    return [key for key in keys if _matches(key, patterns) and not _matches(key, _OBSOLETE)]
+    return [key for key in keys if key not in used]
 
 
 def _ignored(base: nn.Module) -> list[str]:

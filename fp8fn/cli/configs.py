@@ -68,9 +68,7 @@ def check_fp8(name: str, quantization: dict[str, Any]) -> None:
     """A `quantization_config` must be for one of the two layouts that `export` writes."""
     method = quantization.get("quant_method", "bitsandbytes")  # which once went unnamed
     if method == "compressed-tensors":
-        groups = (quantization.get("config_groups") or {}).values()
-        weights = [group.get("weights") or {} for group in groups]
-        kinds = {(x.get("type"), x.get("num_bits"), x.get("strategy")) for x in weights}
+        kinds = _weight_kinds(quantization)
         read = {("float", 8, strategy) for strategy in ("tensor", "channel", "block")}
         others = [f"{kind}{bits} by {strategy}" for kind, bits, strategy in kinds - read]
         others += ["transforms"] if quantization.get("transform_config") else []
@@ -86,11 +84,17 @@ def check_fp8(name: str, quantization: dict[str, Any]) -> None:
 
 def recipe_of_scales(quantization: dict[str, Any]) -> str | None:
     """The recipe that gives weights the scales which they have in FP8 files, if one does."""
-    groups = (quantization.get("config_groups") or {}).values()
-    strategies = {(group.get("weights") or {}).get("strategy") for group in groups}
+    strategies = {strategy for _, _, strategy in _weight_kinds(quantization)}
     if strategies == {"block"} or quantization.get("weight_block_size"):
         return "blockwise_exact"
     return "rowwise_exact" if strategies == {"channel"} else None
+
+
+def _weight_kinds(quantization: dict[str, Any]) -> set[tuple[Any, Any, Any]]:
+    """The type, bits and strategy of the weights in each of compressed-tensors' groups."""
+    groups = (quantization.get("config_groups") or {}).values()
+    weights = [group.get("weights") or {} for group in groups]
+    return {(x.get("type"), x.get("num_bits"), x.get("strategy")) for x in weights}
 
 
 @contextlib.contextmanager

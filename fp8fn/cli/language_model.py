@@ -198,13 +198,6 @@ class LanguageModel:
         return [name for name, layer in self.module.named_modules() if layer is head]
 
     @property
-    def towers(self) -> list[str]:
-        """The names of the modules that text does not pass through. They are frozen."""
-        base = base_of(self.module)
-        outside = {base.get_submodule(name) for name in _architecture.towers(base)}
-        return [name for name, m in self.module.named_modules() if m in outside]
-
-    @property
     def blocks(self) -> list[str]:
         """The names of the lists that hold the model's blocks."""
         return [name for name, m in self.module.named_modules() if isinstance(m, nn.ModuleList)]

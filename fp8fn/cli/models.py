@@ -59,8 +59,8 @@ def pretrained(name: str) -> LanguageModel:
             f"Only the language model of {name} is trained and exported. Its other parts "
             f"({', '.join(parts)}) are left out, so load an export with AutoModelForCausalLM."
         )
-    if source.towers:
-        notes.append(f"Frozen, since text does not pass through them: {', '.join(source.towers)}")
+    if frozen := towers(source.module):
+        notes.append(f"Frozen, since text does not pass through them: {', '.join(frozen)}")
     dtype = next((x.dtype for x in all_configs(config) if isinstance(x.dtype, torch.dtype)), None)
     dtype = dtype or origin.dtype()
     return replace(source, origin=origin, dtype=dtype, quantization=quantization, notes=notes)

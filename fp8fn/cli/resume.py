@@ -156,7 +156,7 @@ class SavedRun:
 
     Attributes:
         settings: the run's recipe, and the options that fix its batches.
-        reading, options: those of its folder.
+        reading: that of its folder.
     """
 
     def __init__(self, folder: Path, path: Path, device: str) -> None:
@@ -164,13 +164,13 @@ class SavedRun:
         self.step, recipe, data = metadata["step"], metadata["recipe"], metadata["data"]
         self.settings = {"recipe": recipe} | {name: data[f] for name, f in DATA_FLAGS.items()}
         self.checksum, self.skip = data[CHECKSUM], metadata.get("skip") or []
-        self.reading, self.options = runs.reading(folder), runs.read_description(folder)["options"]
+        self.reading = runs.reading(folder)
         like = weights_like(source, path)
         if fp8fn.Recipe.named(recipe).delayed:
             model = fp8fn.transform(source.module, recipe, skip=[*source.head, *self.skip])
             like["state"] = model.init_state(device=device)
         tree = checkpoint.load(path, like, partial=True)
-        base = source.init(self.settings["seed"])[0] if self.options.get("lora") else {}
+        base = source.init(self.settings["seed"])[0] if source.adapters else {}
         self.params, self.state = base | tree["params"], tree.get("state")
         self.buffers = checkpoint.rebuild_buffers(source.module, tree["buffers"])
         self.source = dataclasses.replace(source, name=f"{folder} after step {self.step}")

@@ -48,6 +48,10 @@ def tiny_deepseek_v2():
     return tiny("deepseek_v2", first_k_dense_replace=0, **experts, **ranks)
 
 
+def tiny_mixtral():
+    return tiny("mixtral", num_key_value_heads=1, num_local_experts=2)
+
+
 def tiny_gpt2():
     return tiny("gpt2", n_positions=64, bos_token_id=0, eos_token_id=0)
 

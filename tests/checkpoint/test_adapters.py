@@ -14,8 +14,8 @@ from tests.checkpoint.models import (
     params_of,
     reload,
     reload_dequantized,
-    tiny,
     tiny_gpt2,
+    tiny_mixtral,
 )
 from tests.ranks import every_rank
 from tests.support import assert_same, error, tiny_llama
@@ -39,17 +39,13 @@ def wide():
     )
 
 
-def mixtral():
-    return tiny("mixtral", num_key_value_heads=1, num_local_experts=2)
-
-
 CASES = {
     "all linear": (llama, {}),
     "dora": (llama, {"use_dora": True, "use_rslora": True}),
     "conv1d": (tiny_gpt2, {"bias": "all"}),
     "tied head": (tied, {"target_modules": ["lm_head", "embed_tokens"]}),
     "saved modules": (tied, {"modules_to_save": ["lm_head", "norm"]}),
-    "experts": (mixtral, {"target_modules": ["q_proj"], "target_parameters": ["down_proj"]}),
+    "experts": (tiny_mixtral, {"target_modules": ["q_proj"], "target_parameters": ["down_proj"]}),
 }
 
 

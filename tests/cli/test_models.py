@@ -23,16 +23,13 @@ from tests.checkpoint.models import (
     tiny,
     tiny_gemma3_with_vision,
     tiny_gpt2,
+    tiny_mixtral,
     tiny_qwen3_5_with_vision,
 )
 from tests.cli.commands import save_model
 from tests.support import assert_same, tiny_llama
 
 pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
-
-
-def mixtral():
-    return tiny("mixtral", num_key_value_heads=1, num_local_experts=2)
 
 
 def first_logits(source):
@@ -56,7 +53,10 @@ def edit_config(folder, **changes):
         (tiny_llama, {"_attn_implementation": "flash_attention_2"}),
         (tiny_llama, {"_attn_implementation_internal": "kernels-community/flash-attn2"}),
         (tiny_gemma3_with_vision, {"attn_implementation": {"text_config": "some/kernel"}}),
-        (mixtral, {"attn_implementation": "some/kernel", "experts_implementation": "sonicmoe"}),
+        (
+            tiny_mixtral,
+            {"attn_implementation": "some/kernel", "experts_implementation": "sonicmoe"},
+        ),
     ],
 )
 def test_no_kernel_is_fetched_whatever_the_config_names(build, changes, tmp_path, monkeypatch):
@@ -102,7 +102,7 @@ def test_tower_that_is_left_out_is_announced(tmp_path):
 
 
 def test_tensor_that_is_left_out_of_rearranged_files_is_announced(tmp_path):
-    file = save_model(tmp_path, mixtral()) / "model.safetensors"
+    file = save_model(tmp_path, tiny_mixtral()) / "model.safetensors"
     save_file(load_file(file) | {"value_head.weight": torch.ones(2)}, file, {"format": "pt"})
     with pytest.warns(UserWarning, match="left out: 'value_head.weight'"):
         models.load(str(tmp_path)).init(0)
@@ -175,7 +175,7 @@ def test_other_quantization_is_refused_by_name(tmp_path):
         models.load(str(tmp_path))
 
 
-@pytest.mark.parametrize("build", [tiny_gpt2, mixtral, tiny_gemma3_with_vision])
+@pytest.mark.parametrize("build", [tiny_gpt2, tiny_mixtral, tiny_gemma3_with_vision])
 def test_new_adapters_change_nothing_and_are_all_that_a_run_saves(build, tmp_path):
     source = models.load(str(save_model(tmp_path / "base", module := build())))
     source = source.with_adapters(2, 4, None)

@@ -33,9 +33,16 @@ def builtin_text() -> str:
 class Corpus:
     """Record i has the tokens from `bounds[i]` to `bounds[i + 1]`, and the rule `rules[i]`."""
 
-    def __init__(self, name: str, folder: Path, info: Info, notes: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        name: str,
+        folder: Path,
+        info: Info,
+        notes: Sequence[str] = (),
+        paths: Iterable[Path] = (),
+    ) -> None:
         self.name, self.key, self.notes = name, folder.name, list(notes)
-        self.paths: set[Path] = set()
+        self.paths = set(paths)
         self.kinds: dict[str, int] = info["kinds"]
         self.checksum: int = info["checksum"]
         self.counted: int = info["counted"]
@@ -105,9 +112,7 @@ def _load_files(encoder: Encoder, patterns: Sequence[str]) -> Corpus:
     notes += [f"{plural(n, 'record')} with {note}." for note, n in info["of records"].items()]
     if passed_over:
         notes.append(f"Not read: {plural(len(passed_over), 'file')}, such as {passed_over[0]}.")
-    corpus = Corpus(name, folder, info, notes)
-    corpus.paths = {file.path.resolve() for file in sources}
-    return corpus
+    return Corpus(name, folder, info, notes, [file.path.resolve() for file in sources])
 
 
 def plural(count: int, noun: str) -> str:

@@ -194,7 +194,7 @@ class ChatTemplate:
         messages[index] = _map_arguments(_swapped, message) | dict.fromkeys(written, _SENTINEL)
         other = self._text(chat, messages)
         if other == text:  # the template drops its tool calls, or all of it
-            messages[index] = message | {"content": _SENTINEL}
+            messages = _with_content(chat, index, _SENTINEL).messages
             if (other := self._text(chat, messages)) == text:
                 return floor, floor
         first, last = _difference(text, other)
