@@ -228,6 +228,12 @@ def test_other_adapters_take_the_forward_of_peft(make):
     assert_same(*results)
 
 
+def test_adapter_that_is_merged_and_disabled_is_refused():
+    module = after(lambda module: (module.merge_adapter(), module.disable_adapter_layers()))
+    with pytest.raises(ValueError, match="both merged and disabled"):
+        transform(module)
+
+
 def test_adapters_may_be_chosen_for_each_sequence():
     model = transform(llama().eval())
     mixed = model.apply(*model.init(), TOKENS, adapter_names=["default", "__base__"]).logits
