@@ -6,6 +6,9 @@ from fp8fn._autodiff.remat import remat
 from fp8fn._layers.attention import attention
 from fp8fn._layers.check_kernels import check_kernels
 from fp8fn._layers.cross_entropy import linear_cross_entropy
+from fp8fn._layers.grouped.einsum import einsum
+from fp8fn._layers.grouped.linear import grouped_linear
+from fp8fn._layers.grouped.mlp import expert_mlp
 from fp8fn._layers.linear import linear
 from fp8fn._layers.mlp import gated_mlp
 from fp8fn._layers.plan import describe_kernels
@@ -30,7 +33,10 @@ __all__ = [
     "costs",
     "dequantize",
     "describe_kernels",
+    "einsum",
+    "expert_mlp",
     "gated_mlp",
+    "grouped_linear",
     "init_linear_state",
     "init_scale_state",
     "linear",

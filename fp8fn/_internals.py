@@ -77,6 +77,11 @@ def is_tracked(x: Tensor) -> bool:
     return torch.is_grad_enabled() and any(level.requires_grad for level in levels(x))
 
 
+def is_batched(x: Tensor) -> bool:
+    """Whether some `vmap` maps over `x`."""
+    return any(map(_functorch.is_batchedtensor, levels(x)))
+
+
 def is_transformed() -> bool:
     """Whether this code runs under a transform of torch.func, or with forward-mode derivatives."""
     return (
@@ -252,6 +257,11 @@ def check_on_device(condition: Tensor, message: str) -> None:
 
 # The scaled matmul that torchao calls. Unlike `F.scaled_mm`, it runs on a CPU in every version.
 scaled_mm = torch._scaled_mm
+
+
+def scaled_grouped_mm(*args: Any, **options: Any) -> Tensor:
+    """Unlike `F.scaled_grouped_mm`, it checks meta tensors in every version."""
+    return torch._scaled_grouped_mm(*args, **options)
 
 
 # RMSNorm in one kernel, which returns the reciprocal root too, and its backward. For CUDA only.

@@ -147,6 +147,16 @@ def refined(q: Quantized, steps: Sequence[int]) -> Quantized:
     return Quantized(q.data, scale, q.carrier, new, q.power_of_two)
 
 
+def with_own_scales(q: Quantized) -> Quantized:
+    """The same stack of matrices, in blocks that do not span two of them."""
+    old = extents(q)
+    new = (1, *old[1:])
+    if old == new and q.block is not None:
+        return q
+    scale = blocks.regrid(q.scale.reshape(blocks.grid(q.shape, old)), old, new, q.shape)
+    return Quantized(q.data, scale.contiguous(), q.carrier, new, q.power_of_two)
+
+
 def full_block(where: str, block: Block | None, x: Tensor) -> Block:
     """`block` for all the dims of `x`."""
     if block is not None and len(block) > x.ndim:

@@ -24,6 +24,8 @@ _LARGEST_BIN = 253  # the scale 2^126, whose reciprocal is still a normal number
 class ScaleState:
     """One tensor's recent scales. A pytree whose only leaf is `bins`, fp32 [256].
 
+    The state of E experts, each of which has scales of its own, has bins [E, 256].
+
     Bin b stands for the scale 2^(b - 127) and holds the steps until it expires. The scale in use
     is the highest occupied bin; while there is none, the scale comes from the data.
 
@@ -46,6 +48,8 @@ register_dataclass(ScaleState, ["bins"])
 def _describe(bins: Any) -> str:
     if not isinstance(bins, Tensor):
         return repr(bins)
+    if bins.ndim == 2:
+        return f"{len(bins)} experts"
     try:
         top = int(highest_bin(bins))
     except RuntimeError:  # on the meta device, batched or being traced
@@ -66,26 +70,34 @@ def init_scale_state(*, history: int = 1024, margin: int = 0, device: Device = N
 
 
 def init_linear_state(
-    *, history: int = 1024, margin: int = 0, device: Device = None
+    *, history: int = 1024, margin: int = 0, device: Device = None, experts: int | None = None
 ) -> dict[str, ScaleState]:
-    """Empty states for a linear layer's "input", "weight" and "grad_output"."""
-    return {
-        name: init_scale_state(history=history, margin=margin, device=device)
-        for name in LINEAR_TENSORS
-    }
+    """Empty states for a linear layer's "input", "weight" and "grad_output".
+
+    With `experts`, each has an entry for that many weights, as `grouped_linear` takes it.
+    """
+    if experts is not None and (not isinstance(experts, int) or experts < 0):
+        raise ValueError(f"experts must be an integer of at least 0, not {experts!r}.")
+    bins = init_scale_state(history=history, margin=margin, device=device).bins
+    shape = (BINS,) if experts is None else (experts, BINS)
+    return {name: ScaleState(bins.new_zeros(shape), history, margin) for name in LINEAR_TENSORS}
 
 
-def bins_of(where: str, name: str, state: Any) -> Tensor:
+def bins_of(where: str, name: str, state: Any, experts: int | None = None) -> Tensor:
     """The bins of a state that a user passed as the argument `name`."""
     if not isinstance(state, ScaleState):
         raise TypeError(
             f"{where}: {name} must be one tensor's state, from init_scale_state(), "
             f"not {type(state).__name__}."
         )
-    if state.bins.dtype != torch.float32 or state.bins.shape != (BINS,):
+    shape = [BINS] if experts is None else [experts, BINS]
+    if state.bins.dtype != torch.float32 or list(state.bins.shape) != shape:
+        advice = "Leave states out when you convert a tree's dtype"
+        if experts is not None and state.bins.dtype == torch.float32:
+            advice = f"Each weight has scales of its own: use init_linear_state(experts={experts})"
         raise ValueError(
-            f"{where}: {name} must hold float32 [{BINS}], but holds {state.bins.dtype} "
-            f"{list(state.bins.shape)}. Leave states out when you convert a tree's dtype."
+            f"{where}: {name} must hold float32 {shape}, but holds {state.bins.dtype} "
+            f"{list(state.bins.shape)}. {advice}."
         )
     return state.bins
 

@@ -20,6 +20,7 @@ def custom_vjp(
     *,
     has_aux: bool = False,
     linear: bool = False,
+    stacked: bool = False,
 ) -> Callable[..., Any]:
     """A function of `(static, *args)` that runs `forward` and is differentiated by `backward`.
 
@@ -35,7 +36,8 @@ def custom_vjp(
 
     Both functions see plain tensors, and under `vmap` one example at a time. A gradient raises if
     it is differentiated again. But the `backward` of a `linear` function is ordinary code, which
-    function transforms see and may differentiate.
+    function transforms see and may differentiate. And a `stacked` function, all of whose tensors
+    have a first dim of independent examples, gets those of `vmap` merged into that dim.
 
     >>> import torch
     >>> power = custom_vjp(
@@ -50,7 +52,7 @@ def custom_vjp(
     def apply(static: Any, *args: Any) -> Any:
         inputs, template = _split(args)
         tracked = list(map(is_tracked, inputs))
-        call = _Call(forward, backward, has_aux, linear, static, template, tracked)
+        call = _Call(forward, backward, has_aux, linear, stacked, static, template, tracked)
         tensors = (*inputs, *_Forward.apply(call, *inputs))
         result = call.result.take(tensors)
         return (result, call.aux.take(tensors)) if has_aux else result
@@ -108,6 +110,7 @@ class _Call:
     backward: Callable[..., Any]
     has_aux: bool
     linear: bool
+    stacked: bool
     static: Any
     args: _Template
     tracked: list[bool]
@@ -116,7 +119,23 @@ class _Call:
     residuals: _Template = field(init=False)
 
 
-class _Forward(PerExample):
+class _Mapped(PerExample):
+    @classmethod
+    def vmap(cls, info: Any, in_dims: Sequence[Any], *args: Any) -> Any:  # type: ignore[override]
+        if not (args[0].stacked and (count := info.batch_size)):
+            return super().vmap(info, in_dims, *args)
+
+        def merged(x: Any, dim: int | None) -> Any:
+            if not isinstance(x, Tensor):
+                return x
+            return (x.expand(count, *x.shape) if dim is None else x.movedim(dim, 0)).flatten(0, 1)
+
+        results = cls.apply(*map(merged, args, in_dims))
+        apart = [x if x is None else x.unflatten(0, (count, x.shape[0] // count)) for x in results]
+        return tuple(apart), tuple(None if x is None else 0 for x in results)
+
+
+class _Forward(_Mapped):
     """Returns the result, an anchor for `Final`, and new tensors of aux or residuals."""
 
     @staticmethod
@@ -159,7 +178,7 @@ class _Forward(PerExample):
         return None, *run(ctx.call, needed, anchor, *grads, *saved)
 
 
-class _Backward(Final):
+class _Backward(_Mapped, Final):
     @staticmethod
     def forward(call: _Call, needed: Sequence[bool], anchor: Tensor, *tensors: Any) -> Any:
         count = len(call.result.places)

@@ -166,7 +166,7 @@ def _casts(
             yield f"{name} cast", _CAST, _cast_error(casts, matrix, straight, transposed, bins)
             if bins is not None and (amax := casts[2]) is not None:
                 dtype = plan.recipe.grad_dtype if matrix is grad else plan.recipe.input_dtype
-                expected = scales.observe(amax.cpu(), dtype)
+                expected = scales.observe(amax.cpu().reshape(()), dtype)
                 yield "observation", _OBSERVE, relative_error(ops.observe(amax, dtype), expected)
     if (spec := plan.grad_input.b) and bins is None:
         stored = quantize(weight.float(), block=(1, -1))

@@ -1,5 +1,6 @@
 """A linear layer with its three matmuls in FP8."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -7,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp8fn._autodiff.custom_vjp import custom_vjp
-from fp8fn._internals import in_graph, is_tracked, version
+from fp8fn._internals import in_graph, is_batched, is_tracked, version
 from fp8fn._layers import siblings
+from fp8fn._layers.grouped.linear import as_stack, stacked_linear
 from fp8fn._layers.input import Input
 from fp8fn._layers.memo import Memo, notes_on, stamp, table
 from fp8fn._layers.route import autocast_dtype
@@ -80,6 +82,9 @@ def apply_linear(
 def _linear(
     x: Tensor, weight: Weight, memo: Memo | None, followers: Weights, casts: Casts | None
 ) -> Tensor:
+    if weight.source is None and not weight.casts.straight and is_batched(weight.values):
+        stack = x.reshape(1, math.prod(x.shape[:-1]), x.shape[-1])
+        return stacked_linear(stack, as_stack(weight)).view(*x.shape[:-1], weight.values.shape[0])
     notes = notes_on(x, table(memo, "input"), alone=True)
     if "results" in notes and (waiting := notes["results"].get(_identity(weight))):
         route, y = waiting.pop(0)

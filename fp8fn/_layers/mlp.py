@@ -15,7 +15,7 @@ from fp8fn._layers.lora import MlpAdapters
 from fp8fn._layers.memo import Memo
 from fp8fn._layers.route import Route
 from fp8fn._layers.siblings import Routes, Weights
-from fp8fn._layers.weights import Bins, Weight, as_weight, check_layer, linear_bins
+from fp8fn._layers.weights import Weight, as_weight, check_layer, mlp_bins
 from fp8fn._quantized import Quantized
 from fp8fn._recipe import Recipe, resolve
 from fp8fn.kernels.cast import fused
@@ -47,7 +47,8 @@ def gated_mlp(
     tensor([128.])
     """
     recipe = resolve(recipe)
-    given = zip(_LAYERS, (gate, up, down), _bins(recipe, state), strict=True)
+    states = mlp_bins("gated_mlp", _LAYERS, recipe, state)
+    given = zip(_LAYERS, (gate, up, down), states, strict=True)
     weights = [as_weight("gated_mlp", name, weight, recipe, bins) for name, weight, bins in given]
     check_layer("gated_mlp", x, weights[0], name="gate")
     check_layer("gated_mlp", x, weights[1], name="up")
@@ -58,19 +59,6 @@ def gated_mlp(
         )
     check_layer("gated_mlp", x.new_empty(0, gate.shape[0]), weights[2], name="down")
     return apply_mlp(x, weights[0], weights[1], weights[2])
-
-
-def _bins(recipe: Recipe, state: Any) -> list[Bins]:
-    if isinstance(state, (tuple, list)) and len(state) == len(_LAYERS):
-        state = dict(zip(_LAYERS, state, strict=True))
-    if isinstance(state, Mapping) and set(state) == set(_LAYERS):
-        return [linear_bins("gated_mlp", f"state['{key}']", recipe, state[key]) for key in _LAYERS]
-    if recipe.delayed:
-        raise ValueError(
-            "gated_mlp: a delayed recipe needs a state for each layer, as in "
-            "{name: init_linear_state() for name in ('gate', 'up', 'down')}."
-        )
-    return [linear_bins("gated_mlp", "state", recipe, state)] * len(_LAYERS)
 
 
 def apply_mlp(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -215,7 +215,9 @@ def as_weight(where: str, name: str, weight: Any, recipe: Recipe, bins: Bins) ->
     return Weight.fresh(weight, recipe, bins)
 
 
-def linear_bins(where: str, name: str, recipe: Recipe, state: Any) -> Bins:
+def linear_bins(
+    where: str, name: str, recipe: Recipe, state: Any, experts: int | None = None
+) -> Bins:
     """The bins of the layer's state that a user passed as the argument `name`."""
     if not recipe.delayed:
         if state is not None and not (isinstance(state, (Mapping, tuple, list)) and not state):
@@ -229,8 +231,29 @@ def linear_bins(where: str, name: str, recipe: Recipe, state: Any) -> Bins:
             f"{where}: a delayed recipe needs {name} to be a layer's state, from "
             f"init_linear_state(), not {type(state).__name__}."
         )
-    x, weight, grad = (bins_of(where, f"{name}['{key}']", state[key]) for key in LINEAR_TENSORS)
+    x, weight, grad = (
+        bins_of(where, f"{name}['{key}']", state[key], experts) for key in LINEAR_TENSORS
+    )
     return x, weight, grad
+
+
+def mlp_bins(
+    where: str, layers: Sequence[str], recipe: Recipe, state: Any, experts: int | None = None
+) -> list[Bins]:
+    """The bins of each of these layers, from a dict of their states or from those in order."""
+    if isinstance(state, (tuple, list)) and len(state) == len(layers):
+        state = dict(zip(layers, state, strict=True))
+    if isinstance(state, Mapping) and set(state) == set(layers):
+        return [
+            linear_bins(where, f"state['{key}']", recipe, state[key], experts) for key in layers
+        ]
+    if recipe.delayed:
+        option = "" if experts is None else f"experts={experts}"
+        raise ValueError(
+            f"{where}: a delayed recipe needs a state for each layer, as in "
+            f"{{name: init_linear_state({option}) for name in {layers}}}."
+        )
+    return [linear_bins(where, "state", recipe, state)] * len(layers)
 
 
 def check_layer(

@@ -155,7 +155,7 @@ def observations(amax: Tensor, others: list[Tensor], formats: list[int]) -> list
         from fp8fn.kernels.triton import casts
 
         return casts.observe(amaxes, dtypes)
-    return [scales.observe(x, dtype) for x, dtype in zip(amaxes, dtypes, strict=True)]
+    return [scales.observe(x.reshape(()), dtype) for x, dtype in zip(amaxes, dtypes, strict=True)]
 
 
 def _fake_matmul(a: Tensor, b: Tensor, out_dtype: torch.dtype, *_: object) -> Tensor:
@@ -191,10 +191,14 @@ def matmul(
         if gemm == BF16_GEMM:
             return bf16.matmul(*left, *right, out_dtype)
         return vendor.matmul(*left, *right, gemm, out_dtype, fast_accum)
-    a, b = emulation.values_of(*left), emulation.values_of(*right)
+    return multiply(emulation.values_of(*left), emulation.values_of(*right)).to(out_dtype)
+
+
+def multiply(a: Tensor, b: Tensor) -> Tensor:
+    """The values A [M, K] times the transpose of B [N, K]."""
     if cpu.suits_onednn(a, b):
-        return cpu.matmul(a, b).to(out_dtype)
+        return cpu.matmul(a, b)
     # Without bf16 instructions, a CPU multiplies 16-bit floats about 100 times slower than fp32.
     dtype = wide(a.dtype) if a.is_cpu else a.dtype
     out = a.new_empty((a.shape[0], b.shape[0]), dtype=dtype)
-    return torch.mm(a.to(dtype), b.to(dtype).mT, out=out).to(out_dtype)  # out= escapes autocast
+    return torch.mm(a.to(dtype), b.to(dtype).mT, out=out)  # out= escapes autocast

@@ -48,10 +48,12 @@ def choose(
 def observe(amax: Tensor, dtype: torch.dtype) -> Tensor:
     """A count over the bins, with 1 at the scale that a tensor with this `amax` needs.
 
+    The amaxes [E, 1] of several tensors give counts [E, 256].
+
     A tensor of zeros needs no scale and counts nowhere: remembering a tiny scale for it would
     saturate the first real values that follow.
     """
-    scale, _ = choose(amax.reshape(()), dtype, power_of_two=True)
+    scale, _ = choose(amax, dtype, power_of_two=True)
     needed = (scale.view(torch.int32) & FP32_EXPONENT) >> 23
     hit = torch.arange(BINS, dtype=torch.int32, device=amax.device) == needed
-    return (hit & (amax.reshape(()) != 0)).float()
+    return (hit & (amax != 0)).float()

@@ -58,7 +58,7 @@ def converts_natively(device: torch.device) -> bool:
 def _plan_observe(dtypes: Any, amaxes: list[Tensor], device: torch.device) -> Blueprint:
     results = [amax.new_empty(BINS) for amax in amaxes]
     tensors = tuple(
-        (amax.view(torch.int32), counts, _format(Cast(dtype, blocks.TENSOR, True), device))
+        (amax.view(torch.int32), counts, encoding(Cast(dtype, blocks.TENSOR, True), device))
         for amax, counts, dtype in zip(amaxes, results, dtypes, strict=True)
     )
     kernel, tile = cast_kernels.observe_kernel, Candidate(1, BINS, 2)
@@ -75,8 +75,8 @@ def _plan_cast(static: Any, inputs: list[Tensor], device: torch.device) -> Bluep
         (index, block): results[0][start : start + math.prod(grid)]
         for index, block, grid, start in spec.grids(shapes)
     }
-    span = max(x.untyped_storage().nbytes() // x.itemsize for x in (*inputs, *results))
-    index = tl.constexpr(tl.int32 if span < 2**30 else tl.int64)  # with room for a tile's overhang
+    reach = max(x.untyped_storage().nbytes() // x.itemsize for x in (*inputs, *results))
+    index = tl.constexpr(tl.int32 if reach < 2**30 else tl.int64)  # with room for a tile's overhang
 
     def launch(
         name: str, matrices: Sequence[Any], held: list[Candidate], padded: bool, sharers: int
@@ -96,12 +96,12 @@ def _plan_cast(static: Any, inputs: list[Tensor], device: torch.device) -> Bluep
     if grids:
         measured = [
             cast_kernels.Measured(
-                tuple(_span(block, grids[i, block]) for block in spec.measured),
+                tuple(span(block, grids[i, block]) for block in spec.measured),
                 bins[i] if bins else None,
             )
             for i in range(spec.count)
         ]
-        call = launch("amax", measured, _candidates([]), padded=False, sharers=1)
+        call = launch("amax", measured, candidates([]), padded=False, sharers=1)
         if bins:
             steps.append(Step(call._replace(most_programs=_IDLE_PROGRAMS), bins, []))
         else:
@@ -110,7 +110,7 @@ def _plan_cast(static: Any, inputs: list[Tensor], device: torch.device) -> Bluep
         given = inputs[count + states :]
         grids |= {(i, sides[0].cast.block): amax for i, amax in enumerate(given)}
         sinks = _sinks(spec, shapes, spec.unpack(results), grids, bins, device)
-        held = _candidates([side.cast.block for side in sides if fits_a_tile(side.cast.block)])
+        held = candidates([side.cast.block for side in sides if fits_a_tile(side.cast.block)])
         # The registers hold one matrix's largest tile. So programs share it, through the L2 cache.
         largest = all(tile.rows == tile.cols == TILE for tile in held)
         sharers = len(sinks) // len(source.parts) if largest else 1
@@ -137,18 +137,18 @@ def _sinks(
             bits = scale if scale.dtype == torch.uint8 else scale.view(torch.int32)
             repeats = side != sides[0] and side.cast == sides[0].cast
             within = (*corner, *data.shape) if side.joined else None
-            span = _span(side.cast.block, grids.get((i, side.cast.block)))
+            own = span(side.cast.block, grids.get((i, side.cast.block)))
             layout = layouts.ALL.index(side.layout)
             constants = map(tl.constexpr, (layout, side.column_major, repeats))
-            seen.append(tiles.Output(span, data.view(torch.uint8), bits, within, *constants))
-        state, fmt = bins[i] if i < len(bins) else None, _format(sides[0].cast, device)
+            seen.append(tiles.Output(own, data.view(torch.uint8), bits, within, *constants))
+        state, fmt = bins[i] if i < len(bins) else None, encoding(sides[0].cast, device)
         sinks.append(tiles.Sink(tuple(seen), state, fmt, tl.constexpr(not spec.given)))
         if spec.join is not None:
             corner[spec.join.dim] += shapes[i][spec.join.dim]
     return sinks
 
 
-def _candidates(held: list[Block]) -> list[Candidate]:
+def candidates(held: list[Block]) -> list[Candidate]:
     found = []
     for rows, cols, per_thread in _TILES:
         rows, cols = (max(extents) for extents in zip((rows, cols), *held, strict=True))
@@ -157,11 +157,11 @@ def _candidates(held: list[Block]) -> list[Candidate]:
     return found
 
 
-def _span(block: Block, amax: Tensor | None) -> tiles.Span:
+def span(block: Block, amax: Tensor | None) -> tiles.Span:
     return tiles.Span(None if amax is None else amax.view(torch.int32), *map(tl.constexpr, block))
 
 
-def _format(cast: Cast, device: torch.device) -> tiles.Encoding:
+def encoding(cast: Cast, device: torch.device) -> tiles.Encoding:
     fmt = FORMATS[cast.dtype]
     (bits,) = struct.unpack("i", struct.pack("f", fmt.max))
     numbers = (_DTYPES[cast.dtype], fmt.max, bits, fmt.min_normal, fmt.rounder)

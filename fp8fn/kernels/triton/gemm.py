@@ -33,18 +33,26 @@ _GROUP = tl.constexpr(8)  # programs that run together share this many rows of t
 
 @triton.jit
 def _scales(operand: Value, start: Value, size: Value, k: Value, TILE: tl.constexpr) -> Value:
-    """The scales of a tile's rows at depth `k`: one for each, or one for all."""
+    """The scales of a tile's rows at depth `k`."""
     at = operand[1]
     if operand[5] != -1:
         at += tl.cast(k // operand[5], tl.int64) * operand[3]
-    if operand[4] == -1:
+    return scales_of_rows(at, operand[2], operand[4], start, size, TILE)
+
+
+@triton.jit
+def scales_of_rows(
+    at: Value, stride: Value, EXTENT: tl.constexpr, start: Value, size: Value, TILE: tl.constexpr
+) -> Value:
+    """From one column of a grid, a scale for each row of a tile, or one for all."""
+    if EXTENT == -1:
         index, rows = tl.zeros((1,), tl.int64), start
-    elif operand[4] % TILE == 0:
-        index, rows = start // operand[4] + tl.zeros((1,), tl.int64), start
+    elif EXTENT % TILE == 0:
+        index, rows = start // EXTENT + tl.zeros((1,), tl.int64), start
     else:
         rows = start + tl.arange(0, TILE)
-        index = rows // operand[4]
-    return load_scales(at + index * operand[2], rows < size)
+        index = rows // EXTENT
+    return load_scales(at + index * stride, rows < size)
 
 
 @triton.jit
@@ -84,6 +92,10 @@ def matmul(
     return program.run(_plan, (block_a, block_b, out_dtype), inputs)[0]
 
 
+def candidates(device: torch.device) -> tuple[Candidate, ...]:
+    return _SM89_CANDIDATES if target_of(device).sm == 89 else _CANDIDATES
+
+
 def _plan(static: Any, inputs: list[Tensor], device: torch.device) -> program.Blueprint:
     *both, out_dtype = static
     (m, depth), n = inputs[0].shape, len(inputs[2])
@@ -94,8 +106,7 @@ def _plan(static: Any, inputs: list[Tensor], device: torch.device) -> program.Bl
     ]
     step = math.gcd(TILE, *(block[1] for block in both if block[1] != -1))
     args = (*operands, out, m, n, depth, tl.constexpr(step))
-    tiles = _SM89_CANDIDATES if target_of(device).sm == 89 else _CANDIDATES
-    call = Launch("gemm", gemm_kernel, args, (m, n), tiles)
+    call = Launch("gemm", gemm_kernel, args, (m, n), candidates(device))
     # After each run, a result takes a product of scales and a multiply-add: the time of 4 FLOPs.
     flops = 2 * m * n * depth, 4 * m * n * -(-depth // step)
     return program.Blueprint([out], [program.Step(call, inputs, [out], *flops)])

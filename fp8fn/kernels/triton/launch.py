@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -37,12 +38,13 @@ class Launch(NamedTuple):
     candidates: Sequence[Candidate]
     most_programs: int = 2**31 - 1  # a kernel with a lower limit must loop over its tiles
     further_shapes: Sequence[Sequence[int]] = ()  # whose tiles follow those of `shape`
+    stacked: int = 1  # the number of matrices with these shapes
 
     def programs(self, tile: Candidate) -> int:
         """The grid has one axis, because CUDA limits the others to 65,535 programs."""
         shapes = (self.shape, *self.further_shapes)
         tiles = sum(-(-rows // tile.rows) * -(-cols // tile.cols) for rows, cols in shapes)
-        return min(tiles, self.most_programs)
+        return min(self.stacked * tiles, self.most_programs)
 
     def start(self, tile: Candidate, *, compile_only: bool = False) -> Any:
         return self.kernel.run(
@@ -108,7 +110,7 @@ def run(
 def _choose(launch: Launch, device: torch.device) -> tuple[Candidate, bool]:
     if (index := _forced.get()) is not None:
         return launch.candidates[index % len(launch.candidates)], False
-    if len(set(launch.candidates)) == 1 or launch.shape[0] * launch.shape[1] < TUNED_FROM:
+    if len(set(launch.candidates)) == 1 or launch.stacked * math.prod(launch.shape) < TUNED_FROM:
         return launch.candidates[0], True
     key = device, launch.key
     if key not in _fastest:

@@ -62,7 +62,7 @@ def _plain(args: Value, r: Value, c: Value, place: Value) -> Value:
 
 
 @triton.jit
-def _block_index(index: Value, EXTENT: tl.constexpr) -> Value:
+def block_index(index: Value, EXTENT: tl.constexpr) -> Value:
     return tl.zeros((1, 1), index.dtype) if EXTENT == -1 else index // EXTENT
 
 
@@ -70,8 +70,8 @@ def _block_index(index: Value, EXTENT: tl.constexpr) -> Value:
 def _decoded(args: Value, r: Value, c: Value, place: Value) -> Value:
     _, _, rows, cols, inside = place
     # Beyond the edge the data is zero, and any scale that exists will do.
-    i = _block_index(tl.minimum(r, rows - 1), args[4])
-    j = _block_index(tl.minimum(c, cols - 1), args[5])
+    i = block_index(tl.minimum(r, rows - 1), args[4])
+    j = block_index(tl.minimum(c, cols - 1), args[5])
     values = _read(args[0], r, c, place) * tl.load(args[1] + i * args[2] + j * args[3])
     return (tl.where(inside, values, 0.0),)
 

@@ -113,7 +113,7 @@ def _blocks_along(start: Value, size: Value, BLOCK: tl.constexpr, TILE: tl.const
 
 
 @triton.jit
-def _grid_of(span: Value, place: Value, ROWS: tl.constexpr, COLS: tl.constexpr) -> Value:
+def grid_of(span: Value, place: Value, ROWS: tl.constexpr, COLS: tl.constexpr) -> Value:
     """For the tile's blocks: offsets in a row-major and a column-major grid, and two masks."""
     top, left, rows, cols, _ = place
     i, first_i, down = _blocks_along(top, rows, span.ROWS, ROWS)
@@ -129,7 +129,7 @@ def _split(tile: Value, DOWN: tl.constexpr, ACROSS: tl.constexpr) -> Value:
 
 
 @triton.jit
-def _spread(grid: Value, ROWS: tl.constexpr, COLS: tl.constexpr) -> Value:
+def spread_over(grid: Value, ROWS: tl.constexpr, COLS: tl.constexpr) -> Value:
     """`grid`, with each entry repeated so that the whole is ROWS by COLS."""
     DOWN: tl.constexpr = grid.shape[0]
     ACROSS: tl.constexpr = grid.shape[1]
@@ -142,7 +142,7 @@ def _spread(grid: Value, ROWS: tl.constexpr, COLS: tl.constexpr) -> Value:
 
 
 @triton.jit
-def _largest(tile: Value, DOWN: tl.constexpr, ACROSS: tl.constexpr) -> Value:
+def block_amax(tile: Value, DOWN: tl.constexpr, ACROSS: tl.constexpr) -> Value:
     """The bits of the largest magnitude in each of the tile's DOWN by ACROSS blocks."""
     magnitude = tile.to(tl.int32, bitcast=True) & _MAGNITUDE
     if DOWN == 1 and ACROSS == 1:
@@ -159,8 +159,8 @@ def _largest(tile: Value, DOWN: tl.constexpr, ACROSS: tl.constexpr) -> Value:
 @triton.jit
 def raise_amax(tile: Value, span: Value, place: Value) -> None:
     """Raise the amaxes in memory to this tile's."""
-    at, _, exists, _ = _grid_of(span, place, tile.shape[0], tile.shape[1])
-    largest = _largest(tile, at.shape[0], at.shape[1])
+    at, _, exists, _ = grid_of(span, place, tile.shape[0], tile.shape[1])
+    largest = block_amax(tile, at.shape[0], at.shape[1])
     tl.atomic_max(span.amax + at, largest, mask=exists, sem="relaxed")
 
 
@@ -181,7 +181,14 @@ def choose(amax: Value, fmt: Value) -> Value:
 
 
 @triton.jit
-def _encode(tile: Value, multiplier: Value, fmt: Value, MAY_OVERFLOW: tl.constexpr) -> Value:
+def overrule(scale: Value, remembered: Value) -> Value:
+    """The bits of one scale and its multiplier, from the `remembered` bin unless that is 0."""
+    scale = tl.where(remembered > 0, remembered << 23, scale)
+    return scale, tl.div_rn(tl.full((1, 1), 1.0, tl.float32), scale.to(tl.float32, bitcast=True))
+
+
+@triton.jit
+def encode(tile: Value, multiplier: Value, fmt: Value, MAY_OVERFLOW: tl.constexpr) -> Value:
     """FP8 bytes. Unless MAY_OVERFLOW, the multiplier is NaN wherever the tile is not finite."""
     scaled = tile * multiplier
     if MAY_OVERFLOW:
@@ -209,18 +216,18 @@ def _store_flat(
     tiles, padded = tl.cdiv(depth, 128), tl.cdiv(rows, 128) * 128
     if side.LAYOUT == _ROWS:
         mask = (r < tl.cdiv(rows, 16) * 16) & (depth_start == 0)
-        tl.store(side.scale + r, _spread(scale, ROWS, 1), mask=mask)
+        tl.store(side.scale + r, spread_over(scale, ROWS, 1), mask=mask)
     elif side.LAYOUT == _RUNS:
         tl.store(side.scale + depth_start // 128 * padded + r, scale)
     elif side.LAYOUT == _TILES:
         # The last tile of a row also fills the padding behind it.
         k, width = depth_start // 128 + tl.arange(0, 4)[None, :], tl.cdiv(tiles, 4) * 4
         mask = (k == depth_start // 128) | ((depth_start // 128 == tiles - 1) & (k < width))
-        tl.store(side.scale + start // 128 * width + k, _spread(scale, 1, 4), mask=mask)
+        tl.store(side.scale + start // 128 * width + k, spread_over(scale, 1, 4), mask=mask)
     else:
         k = (depth_start // 32 + tl.arange(0, DEPTH // 32))[None, :]
         at = 512 * (r // 128 * tiles + k // 4) + 16 * (r % 32) + 4 * (r % 128 // 32) + k % 4
-        tl.store(side.scale + at, _spread((scale >> 23).to(tl.uint8), ROWS, DEPTH // 32))
+        tl.store(side.scale + at, spread_over((scale >> 23).to(tl.uint8), ROWS, DEPTH // 32))
 
 
 @triton.jit
@@ -235,19 +242,17 @@ def emit(tile: Value, sink: Value, place: Value) -> None:
                 raise_amax(tile, sink.sides[0].span, place)
 
     for index in tl.static_range(tl.constexpr(sink.sides.__len__())):
-        at, _, exists, owned = _grid_of(sink.sides[index].span, place, ROWS, COLS)
+        at, _, exists, owned = grid_of(sink.sides[index].span, place, ROWS, COLS)
         if not sink.sides[index].REPEATS:
             if sink.sides[index].span.amax is None:
-                amax = _largest(tile, at.shape[0], at.shape[1])
+                amax = block_amax(tile, at.shape[0], at.shape[1])
             else:
                 amax = tl.load(sink.sides[index].span.amax + at, mask=exists, other=0)
             scale, multiplier = choose(amax, sink.format)
             if sink.bins is not None:
-                scale = tl.where(remembered > 0, remembered << 23, scale)
-                one = tl.full((1, 1), 1.0, tl.float32)
-                multiplier = tl.div_rn(one, scale.to(tl.float32, bitcast=True))
-            multiplier = _spread(multiplier, ROWS, COLS)
-            byte = _encode(tile, multiplier, sink.format, sink.bins is not None)
+                scale, multiplier = overrule(scale, remembered)
+            multiplier = spread_over(multiplier, ROWS, COLS)
+            byte = encode(tile, multiplier, sink.format, sink.bins is not None)
         _store(sink.sides[index], byte, scale, owned, place)
 
 
@@ -260,7 +265,7 @@ def _store(side: Value, byte: Value, scale: Value, owned: Value, place: Value) -
     r = (top + tl.arange(0, byte.shape[0]))[:, None]
     c = (left + tl.arange(0, byte.shape[1]))[None, :]
     whole = (top, left, rows, cols, inside)
-    at, at_by_column, _, _ = _grid_of(side.span, whole, byte.shape[0], byte.shape[1])
+    at, at_by_column, _, _ = grid_of(side.span, whole, byte.shape[0], byte.shape[1])
     if side.COLUMN_MAJOR:
         tl.store(side.data + c * rows + r, byte, mask=inside)
     else:
