@@ -13,6 +13,7 @@ from fp8fn._layers.linear import linear
 from fp8fn._layers.mlp import gated_mlp
 from fp8fn._layers.plan import describe_kernels
 from fp8fn._layers.scaled_matmul import scaled_matmul
+from fp8fn._model.load import Load
 from fp8fn._model.transform import Transformed, transform
 from fp8fn._quantized import Quantized, dequantize, quantize
 from fp8fn._recipe import Recipe
@@ -22,6 +23,7 @@ from fp8fn.parallel import all_gather_fp8, ring_attention, shard
 __version__ = "0.1.0"
 
 __all__ = [
+    "Load",
     "Quantized",
     "Recipe",
     "ScaleState",

@@ -250,6 +250,11 @@ def has_keyword_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks_with_kwargs)
 
 
+def promise(condition: Any) -> None:
+    """Tell the compiler a fact about sizes that were read from a tensor."""
+    torch._check(condition)
+
+
 def check_on_device(condition: Tensor, message: str) -> None:
     """Raise unless `condition` holds, without waiting for a GPU or breaking a compiled graph."""
     torch._assert_async(condition, message)

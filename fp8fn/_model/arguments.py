@@ -8,10 +8,9 @@ from torch import Tensor
 
 from fp8fn._checks import some
 from fp8fn._quantized import Quantized
-from fp8fn._state import ScaleState
 
 Params = Mapping[str, Tensor | Quantized]
-State = dict[str, dict[str, ScaleState]]
+State = dict[str, dict[str, Any]]  # of `ScaleState`, which for experts lie one level deeper
 
 
 def check_params(

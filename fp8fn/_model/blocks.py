@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fp8fn._autodiff.remat import has_cache, remat_call
 from fp8fn._internals import is_transformed
 from fp8fn._layers.memo import Memo
-from fp8fn._model.context import Converted, bind, mix_in
+from fp8fn._model.context import Converted, Sowing, bind, harvest, mix_in
 
 _numbers = itertools.count()
 
@@ -26,11 +26,12 @@ class Recomputed(Converted):
             return forward(*args, **kwargs)
         # By backward, the call has ended. So each run binds the modules anew, from its arguments.
         modules = [m for m in self.modules() if isinstance(m, Converted)]
+        sowing = [m for m in modules if isinstance(m, Sowing) and m.fp8_sown is not None]
         inputs: Any = [m.fp8_inputs for m in modules]
         tensors: list[Tensor]
         tensors, structure = optree.tree_flatten(inputs)
         device = None if context.memo is None else context.memo.token.device
-        context = replace(context, memo=None)
+        context = replace(context, memo=None, sown=None)
 
         def run(tensors: list[Any], /, *args: Any, **kwargs: Any) -> Any:
             before = self.fp8_context, [m.fp8_inputs for m in modules]
@@ -38,11 +39,14 @@ class Recomputed(Converted):
             inputs: Any = optree.tree_unflatten(structure, tensors)
             try:
                 bind(modules, own, inputs)
-                return forward(*args, **kwargs)
+                return harvest(sowing, lambda: forward(*args, **kwargs))
             finally:
                 bind(modules, *before)
 
-        return remat_call(run, (tensors, *args), kwargs, self)
+        result, sown = remat_call(run, (tensors, *args), kwargs, self)
+        for module, values in zip(sowing, sown, strict=True):
+            module.fp8_sow(*values)
+        return result
 
 
 class Compiled(Converted):

@@ -25,6 +25,9 @@ class Context:
             Meanwhile nothing is fused, recomputed or compiled.
         compiles: whether blocks may run compiled.
         sequence: under sequence parallelism, an empty tensor that is as long as the whole sequence.
+        total: on a mesh, the sum over the ranks that hold other tokens.
+        mask: where sequences are sharded, 0 for those of this rank's tokens that are padding.
+        sown: the call fills it with what the `Sowing` modules of these names sowed.
     """
 
     memo: Memo | None = None
@@ -33,6 +36,9 @@ class Context:
     watcher: Callable[[str, Tensor, Tensor, Tensor | None, Tensor], Tensor] | None = None
     compiles: bool = True
     sequence: Tensor | None = None
+    total: Callable[[Tensor], Tensor] | None = None
+    mask: Tensor | None = None
+    sown: dict[str, tuple[Tensor, ...]] | None = None
 
 
 class LayerInputs(NamedTuple):
@@ -45,12 +51,14 @@ class LayerInputs(NamedTuple):
         stored: its weight as [N, K], if that was given as `Quantized`.
         casts: what `cast_weights` made of its weight.
         amaxes: if its weight is sharded, those over all shards, for forward and for backward.
+        parts: for experts, the inputs of their two layers.
     """
 
     bins: Bins = NO_BINS
     stored: Quantized | None = None
     casts: Casts | None = None
     amaxes: tuple[Tensor | None, Tensor | None] = (None, None)
+    parts: tuple[Any, ...] = ()
 
 
 NO_CONTEXT, NO_INPUTS = Context(), LayerInputs()
@@ -64,6 +72,31 @@ class Converted(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _blank, (_ancestry(type(self)),), self.__getstate__()
+
+
+class Sowing(Converted):
+    """A module with side results, which `harvest` collects.
+
+    Unlike those that a hook takes, they leave a recomputed block among its results.
+    """
+
+    fp8_sown: tuple[Tensor, ...] | None  # None unless it is being harvested
+
+    def fp8_sow(self, *values: Tensor) -> None:
+        if self.fp8_sown is not None:
+            object.__setattr__(self, "fp8_sown", (*self.fp8_sown, *values))
+
+
+def harvest(modules: Sequence[Sowing], f: Callable[[], Any]) -> tuple[Any, list[Any]]:
+    """The result of `f`, and what each of `modules` sowed during it."""
+    before = [module.fp8_sown for module in modules]
+    try:
+        for module in modules:
+            object.__setattr__(module, "fp8_sown", ())
+        return f(), [module.fp8_sown for module in modules]
+    finally:
+        for module, sown in zip(modules, before, strict=True):
+            object.__setattr__(module, "fp8_sown", sown)
 
 
 def bind(modules: Sequence[Converted], context: Context, inputs: Sequence[LayerInputs]) -> None:

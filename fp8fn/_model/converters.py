@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from fp8fn._model import fusion, shared_inputs
+from fp8fn._model import experts, fusion, shared_inputs
+from fp8fn._model.context import mix_in
 from fp8fn._model.huggingface import adapters, attention
 from fp8fn._model.linear import LinearConfig, convert_linear
 from fp8fn._model.selection import Selected, Selection
@@ -32,8 +33,25 @@ def _match_linear(module: nn.Module, selected: Selected) -> LinearConfig | None:
     return selected.linears.get(module)
 
 
+def _match_experts(module: nn.Module, selected: Selected) -> experts.ExpertsConfig | None:
+    return selected.experts.get(module)
+
+
+def _match_activation(module: nn.Module, selected: Selected) -> experts.Activation | None:
+    config = selected.experts.get(module)
+    return experts.Activation.of(module, config.layout) if config else None
+
+
+def _match_llama4(module: nn.Module, selected: Selected) -> type | None:
+    is_sparse = experts.is_llama4_block(module) and module.experts in selected.experts
+    return experts.SparseLlama4 if is_sparse else None
+
+
 CONVERTERS = (
     Converter(_match_linear, convert_linear),
+    Converter(_match_experts, experts.convert_experts),
+    Converter(_match_activation, experts.fuse_experts, fuses=True, note="fused"),
+    Converter(_match_llama4, mix_in),
     Converter(shared_inputs.match, shared_inputs.link, fuses=True),
     Converter(fusion.match_rms_norm, fusion.convert_rms_norm, fuses=True, note="fused"),
     Converter(fusion.match_gated_mlp, fusion.convert_gated_mlp, fuses=True, note="fused"),

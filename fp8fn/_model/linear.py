@@ -84,7 +84,7 @@ class Fp8Linear(Converted):
         return f"{super().extra_repr()}, recipe={name_of(recipe) or 'custom'}".lstrip(", ")
 
     def fp8_weight(self) -> Weight:
-        config, (bins, stored, casts, _) = self.fp8_config, self.fp8_inputs
+        config, (bins, stored, casts, *_) = self.fp8_config, self.fp8_inputs
         if stored is not None:
             return Weight.stored(stored, config.recipe, bins)
         values = self.weight.mT if config.transposed else self.weight

@@ -15,10 +15,17 @@ from fp8fn._model.context import Context, Converted, LayerInputs, mix_in, mix_ou
 from fp8fn._model.copying import Closures
 from fp8fn._model.fusion import FusedGatedMlp, FusedRmsNorm, MlpConfig, is_unchanged
 from fp8fn._model.huggingface.adapters import base_layer, is_lora, is_unchanged_lora
+from fp8fn._model.huggingface.balancing import Balanced, Router
 from fp8fn._model.huggingface.loss import CausalLM, Head
 from fp8fn._model.huggingface.modules import is_silu, known_class
 from fp8fn._model.linear import Fp8Linear
-from fp8fn._model.module_state import DelayedLinear, ModuleState, follow_zero_grad
+from fp8fn._model.module_state import (
+    Delayed,
+    DelayedExperts,
+    DelayedLinear,
+    ModuleState,
+    follow_zero_grad,
+)
 from fp8fn._quantized import Quantized, dequantize, quantize
 
 
@@ -40,12 +47,13 @@ def module_form(
     memo = {id(place): tensors[name] for name, place in places if name in tensors}
     module = Closures(skeleton).deepcopy(skeleton, memo)
     for owner in module.modules():
-        mix_out(owner, Head, CausalLM)
+        mix_out(owner, Head, CausalLM, Balanced, Router)
     for name, weight in stored.items():
         _store(module.get_submodule(name), weight)
     for name, scales in state.items():
-        mix_in(layer := module.get_submodule(name), DelayedLinear)
-        assert isinstance(layer, DelayedLinear)
+        layer = module.get_submodule(name)
+        mix_in(layer, DelayedLinear if isinstance(layer, Fp8Linear) else DelayedExperts)
+        assert isinstance(layer, Delayed)
         layer.fp8_load("to_module", scales)
     for owner in module.modules():
         if isinstance(owner, FusedGatedMlp):

@@ -10,49 +10,44 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from optree import tree_map
+from optree import tree_leaves, tree_map, tree_structure
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fp8fn._internals import Movable, is_fsdp_managed
-from fp8fn._layers.weights import Weight, linear_bins
+from fp8fn._layers.weights import Weight
 from fp8fn._model.arguments import State, check_names
+from fp8fn._model.context import Converted, LayerInputs
+from fp8fn._model.experts import Fp8Experts
+from fp8fn._model.layer_table import inputs_of
 from fp8fn._model.linear import Fp8Linear
-from fp8fn._state import LINEAR_TENSORS, ScaleState, update_state
-from fp8fn.kernels.scales import NON_FINITE_BIN
+from fp8fn._state import update_state
+from fp8fn.kernels.scales import BINS, NON_FINITE_BIN
 
 _KEY = "fp8_state"  # in an optimizer's first parameter group, which distributed checkpoints keep
 
 # The modules that have delayed layers, in an order that all ranks share, and all such layers.
 _modules = weakref.WeakKeyDictionary[nn.Module, "ModuleState"]()
-_all_layers = weakref.WeakSet["DelayedLinear"]()
+_all_layers = weakref.WeakSet["Delayed"]()
 
 
-class DelayedLinear(Movable, Fp8Linear):
-    """A layer that holds its own state, `fp8_scales`, whose leaves are `fp8_inputs.bins`."""
+class Delayed(Movable, Converted):
+    """A layer that holds its own state, `fp8_scales`, whose leaves are the bins of `fp8_inputs`."""
 
-    fp8_scales: dict[str, ScaleState]
+    fp8_config: Any
+    fp8_scales: Any
 
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)
         _all_layers.add(self)
 
-    def fp8_weight(self) -> Weight:
-        weight = super().fp8_weight()
-        if self.fp8_scales["input"].bins.device == weight.values.device:
-            return weight
-        # FSDP moves parameters without telling their module. The state follows at the next step.
-        bins: Any = tuple(x.to(weight.values.device) for x in weight.bins if x is not None)
-        return Weight(weight.values, bins, *weight[2:])
-
     def fp8_device(self) -> torch.device:
-        return super().fp8_weight().values.device
+        raise NotImplementedError
 
     def fp8_move(self, convert: Callable[[Tensor], Tensor]) -> None:
         super().fp8_move(convert)
@@ -62,14 +57,40 @@ class DelayedLinear(Movable, Fp8Linear):
 
     def fp8_load(self, where: str, scales: Any) -> None:
         """Take a copy of `scales`, with no observations."""
-        name, recipe = f"state[{self.fp8_config.name!r}]", self.fp8_config.recipe
-        if any(x is not None and x.is_meta for x in linear_bins(where, name, recipe, scales)):
-            raise ValueError(f"{where}: {name} is on the meta device, and has no values.")
+        name, experts = self.fp8_config.name, getattr(self.fp8_config, "number", None)
+        inputs_of(where, name, scales, experts)
+        if any(x.is_meta for x in tree_leaves(scales)):
+            raise ValueError(f"{where}: state[{name!r}] is on the meta device, and has no values.")
         device = _holding(self.fp8_device())
         own = tree_map(lambda x: x.detach().to(device, copy=True).requires_grad_(), scales)
-        bins = linear_bins(where, name, recipe, own)
-        vars(self).update(fp8_scales=own, fp8_inputs=self.fp8_inputs._replace(bins=bins))
+        inputs = inputs_of(where, name, own, experts)._replace(stored=self.fp8_inputs.stored)
+        vars(self).update(fp8_scales=own, fp8_inputs=inputs)
         _all_layers.add(self)
+
+
+class DelayedLinear(Delayed, Fp8Linear):
+    def fp8_weight(self) -> Weight:
+        return _beside(super().fp8_weight())
+
+    def fp8_device(self) -> torch.device:
+        return super().fp8_weight().values.device
+
+
+class DelayedExperts(Delayed, Fp8Experts):
+    def fp8_stack(self, name: str, inputs: LayerInputs) -> Weight:
+        return _beside(super().fp8_stack(name, inputs))
+
+    def fp8_device(self) -> torch.device:
+        return getattr(self, self.fp8_config.layout.down).device
+
+
+def _beside(weight: Weight) -> Weight:
+    """FSDP moves parameters without telling their module. The state follows at the next step."""
+    device, bins = weight.values.device, [x for x in weight.bins if x is not None]
+    if bins[0].device == device:
+        return weight
+    moved: Any = tuple([x.to(device) for x in bins])
+    return Weight(weight.values, moved, *weight[2:])
 
 
 def _holding(device: torch.device) -> torch.device:
@@ -77,8 +98,8 @@ def _holding(device: torch.device) -> torch.device:
     return torch.device("cpu") if device.type == "meta" else device
 
 
-def _leaves(layers: list[DelayedLinear]) -> list[Tensor]:
-    return [layer.fp8_scales[name].bins for layer in layers for name in LINEAR_TENSORS]
+def _leaves(layers: list[Delayed]) -> list[Tensor]:
+    return [bins for layer in layers for bins in tree_leaves(layer.fp8_scales)]
 
 
 class ModuleState:
@@ -115,6 +136,10 @@ class ModuleState:
     def load_state_dict(self, state: State) -> None:
         """Take a copy of `state`, and drop the observations since the last step."""
         layers = self._layers()
+        stacked = {x.fp8_config.name: x for x in layers if isinstance(x, DelayedExperts)}
+        if isinstance(state, dict) and stacked.keys().isdisjoint(state):  # from before they had any
+            scales: Any = {name: x.fp8_scales for name, x in stacked.items()}
+            state = state | cast(State, tree_map(torch.zeros_like, scales))
         expected = {x.fp8_config.name: x for x in layers} | self._kept
         check_names("state", state, expected, "load_state_dict")
         self._kept = _copied({name: state[name] for name in self._kept})
@@ -152,7 +177,7 @@ class ModuleState:
                 _warn("gradients came without observations. Use .backward() without inputs=.")
             self._idle.add(id(optimizer))
 
-    def _layers(self) -> list[DelayedLinear]:
+    def _layers(self) -> list[Delayed]:
         if (module := self._module()) is None:
             raise ReferenceError("fp8_state: its module is gone. Keep the result of to_module.")
         return _layers(module)
@@ -162,9 +187,9 @@ def _copied(state: Any) -> State:
     return cast(State, tree_map(lambda bins: bins.detach().clone(), state))
 
 
-def _layers(module: nn.Module) -> list[DelayedLinear]:
+def _layers(module: nn.Module) -> list[Delayed]:
     """Found anew each time, since PEFT moves layers and copies them."""
-    return [layer for layer in module.modules() if isinstance(layer, DelayedLinear)]
+    return [layer for layer in module.modules() if isinstance(layer, Delayed)]
 
 
 @functools.cache
@@ -188,31 +213,30 @@ def _warn(why: str) -> None:
     warnings.warn(f"The delayed scale state is not advancing: {why}", stacklevel=1)
 
 
-def _has_observations(layers: list[DelayedLinear]) -> bool:
+def _has_observations(layers: list[Delayed]) -> bool:
     return any(x.grad is not None for x in _leaves(layers))
 
 
 def _advance(
-    layers: list[DelayedLinear], group: dist.ProcessGroup | None, overflow: Tensor | None
+    layers: list[Delayed], group: dist.ProcessGroup | None, overflow: Tensor | None
 ) -> None:
     """`update_state` with the observations of all ranks, unless one of those is not finite."""
-    leaves = _leaves(layers)
-    device = layers[0].fp8_device()
-    counts = torch.stack(
-        [(torch.zeros_like(x) if x.grad is None else x.grad).to(device) for x in leaves]
-    )
+    leaves, device = _leaves(layers), layers[0].fp8_device()
+    grads = [(torch.zeros_like(x) if x.grad is None else x.grad).to(device) for x in leaves]
+    counts = torch.cat([grad.view(-1, BINS) for grad in grads])
     if overflow is not None:
         counts[:, NON_FINITE_BIN] += overflow.to(device)
     if dist.is_initialized():
         dist.all_reduce(counts, group=group)
     counts *= ~counts[:, NON_FINITE_BIN].any()
-    states = [layer.fp8_scales[name] for layer in layers for name in LINEAR_TENSORS]
-    observed = [replace(state, bins=row) for state, row in zip(states, counts, strict=True)]
-    updated = iter(update_state([replace(s, bins=s.bins.to(device)) for s in states], observed))
+    rows = zip(counts.flatten().split([x.numel() for x in leaves]), leaves, strict=True)
+    states: Any = [tree_map(lambda x: x.to(device), layer.fp8_scales) for layer in layers]
+    observed = tree_structure(states).unflatten([seen.view_as(x) for seen, x in rows])
+    updated = iter(tree_leaves(update_state(states, observed)))
     for layer in layers:
         home = layer.fp8_device()
         for x in _leaves([layer]):
-            x.grad, x.data = None, next(updated).bins.to(home)
+            x.grad, x.data = None, next(updated).to(home)
 
 
 def follow_zero_grad(*_: Any) -> None:

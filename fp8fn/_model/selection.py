@@ -11,22 +11,26 @@ from typing import NamedTuple
 from torch import nn
 
 from fp8fn._checks import nearest, some
+from fp8fn._model import experts
+from fp8fn._model.experts import ExpertsConfig
 from fp8fn._model.huggingface.adapters import adapter_modules, base_layer, base_model, check_pure
+from fp8fn._model.huggingface.experts import experts_layout, find_experts, parent_of, routers_of
 from fp8fn._model.huggingface.modules import check_no_checkpointing
-from fp8fn._model.linear import Fp8Linear, LinearConfig, is_linear, obstacle
+from fp8fn._model.linear import HIGH_PRECISION, Fp8Linear, LinearConfig, is_linear, obstacle
 from fp8fn._names import is_inside
 from fp8fn._recipe import Recipe, quantizes, resolve
 
 Globs = str | Iterable[str]
 Recipes = str | Recipe | Mapping[str, str | Recipe]
 
-_ADAPTER = "an adapter"
+ADAPTER, _ROUTER = "an adapter", "a router"
 
 
 class Selected(NamedTuple):
     """A `Selection`, by the submodules of one copy of the module."""
 
     linears: dict[nn.Module, LinearConfig]
+    experts: dict[nn.Module, ExpertsConfig]
     recomputed: set[nn.Module]
 
     def fusable_recipe(self, layer: nn.Module) -> Recipe | None:
@@ -43,12 +47,13 @@ class Selection(NamedTuple):
     """By the names of submodules.
 
     Attributes:
-        recipes: the recipe of each linear layer that is converted.
-        left_out: for each other linear layer, why it stays in high precision.
+        recipes: the recipe of each layer that is converted: a linear one, or a module of experts.
+        left_out: for each other layer, why it stays in high precision.
         recomputed: the modules that run again in backward.
         compiled: the modules that are compiled one by one.
-        idle: the adapters that were left out of a delayed recipe. Each still has an entry in the
-            state, which nothing reads, so that a state fits whether adapters are in FP8 or not.
+        idle: the adapters and routers that were left out of a delayed recipe. Each still has an
+            entry in the state, which nothing reads, so that a state fits either way.
+        experts: the modules of experts that run as grouped layers, even if they are skipped.
     """
 
     recipes: dict[str, Recipe]
@@ -56,20 +61,23 @@ class Selection(NamedTuple):
     recomputed: list[str]
     compiled: list[str]
     idle: list[str]
+    experts: list[str]
 
     @property
     def usual_recipe(self) -> Recipe:
         return Counter(self.recipes.values()).most_common(1)[0][0]
 
-    @property
-    def own_layers(self) -> int:
-        """The number of linear layers, but for the adapters that stay in high precision."""
-        return len(self.recipes) + sum(reason != _ADAPTER for reason in self.left_out.values())
-
     def within(self, module: nn.Module) -> Selected:
-        at = module.get_submodule
-        linears = {at(n): LinearConfig.of(n, at(n), recipe) for n, recipe in self.recipes.items()}
-        return Selected(linears, set(map(at, self.recomputed)))
+        at, recipes = module.get_submodule, self.recipes
+        linears = [name for name in recipes if name not in self.experts]
+        return Selected(
+            {at(n): LinearConfig.of(n, at(n), recipes[n]) for n in linears},
+            {
+                at(n): ExpertsConfig.of(n, at(n), recipes.get(n, HIGH_PRECISION))
+                for n in self.experts
+            },
+            set(map(at, self.recomputed)),
+        )
 
 
 def select(
@@ -77,52 +85,59 @@ def select(
 ) -> Selection:
     if not isinstance(module, nn.Module):
         raise TypeError(f"transform: module must be an nn.Module, not {type(module).__name__}.")
-    if any(isinstance(part, Fp8Linear) for part in module.modules()):
+    if any(isinstance(part, (Fp8Linear, experts.Fp8Experts)) for part in module.modules()):
         raise ValueError("transform: this module comes from to_module. Transform the original.")
     check_no_checkpointing(module)
     check_pure(module)
-    linears = {name: m for name, m in module.named_modules() if is_linear(m)}
-    recipes, adapters = _recipes(module, recipe, linears)
-    left_out = _left_out(module, skip, linears, adapters)
+    layers = {name: m for name, m in module.named_modules() if is_linear(m) or experts_layout(m)}
+    recipes, apart = _recipes(module, recipe, layers)
+    obstacles = {name: _obstacle(layer, parent_of(module, name)) for name, layer in layers.items()}
+    left_out = _left_out(module, skip, layers, apart, obstacles)
+    idle = [n for n, why in apart.items() if left_out[n] == why and recipes[n].delayed]
     recomputed = _outermost(module, "remat", remat)
     return Selection(
-        {name: recipes[name] for name in linears if name not in left_out},
-        {name: left_out[name] for name in linears if name in left_out},
+        {name: recipes[name] for name in layers if name not in left_out},
+        {name: left_out[name] for name in layers if name in left_out},
         recomputed,
         _compiled(module, compile, recomputed),
-        [name for name in linears if left_out.get(name) == _ADAPTER and recipes[name].delayed],
+        [name for name in idle if apart[name] == ADAPTER or not obstacles[name]],
+        [name for name, layer in layers.items() if experts_layout(layer) and not obstacles[name]],
     )
 
 
 def _recipes(
-    module: nn.Module, recipe: Recipes, linears: dict[str, nn.Module]
-) -> tuple[dict[str, Recipe], set[str]]:
-    """Each layer's recipe, and the adapters that did not get theirs from a glob for adapters."""
+    module: nn.Module, recipe: Recipes, layers: dict[str, nn.Module]
+) -> tuple[dict[str, Recipe], dict[str, str]]:
+    """Each layer's recipe, and the adapters and routers that no glob names by themselves."""
     added = adapter_modules(module)
-    adapters = {name for name, layer in linears.items() if layer in added}
+    routers = [name for owner in find_experts(module) for name in routers_of(module, owner)]
+    apart = {name: _ROUTER for name in routers if name in layers}
+    apart |= {name: ADAPTER for name, layer in layers.items() if layer in added}
     if not isinstance(recipe, Mapping):
-        return dict.fromkeys(linears, resolve(recipe)), adapters
+        return dict.fromkeys(layers, resolve(recipe)), apart
     named: set[str] = set()
-    chosen = dict.fromkeys(linears, resolve("rowwise"))
-    matches = {glob: _matching(module, "recipe", glob, linears) for glob in recipe}
+    chosen = dict.fromkeys(layers, resolve("rowwise"))
+    matches = {glob: _matching(module, "recipe", glob, layers) for glob in recipe}
     for glob in sorted(matches, key=lambda glob: (-len(matches[glob]), glob != "*")):
         chosen |= dict.fromkeys(matches[glob], resolve(recipe[glob]))
         found = set(matches[glob])
-        named = named | found if found <= adapters else named - found
-    return chosen, adapters - named
+        named = named | found if found <= apart.keys() else named - found
+    return chosen, {name: why for name, why in apart.items() if name not in named}
+
+
+def _obstacle(layer: nn.Module, parent: nn.Module) -> str | None:
+    return (obstacle if is_linear(layer) else experts.obstacle)(layer, parent)
 
 
 def _left_out(
-    module: nn.Module, skip: Globs, linears: dict[str, nn.Module], adapters: set[str]
+    module: nn.Module,
+    skip: Globs,
+    linears: dict[str, nn.Module],
+    apart: dict[str, str],
+    reasons: dict[str, str | None],
 ) -> dict[str, str]:
-    owners = dict(module.named_modules(remove_duplicate=False))
-    chosen = dict.fromkeys(adapters, _ADAPTER)
-    chosen |= dict.fromkeys(skipped(module, skip, linears), "skipped")
-    obstacles = {
-        name: reason
-        for name, layer in linears.items()
-        if name not in chosen and (reason := obstacle(layer, owners[name.rpartition(".")[0]]))
-    }
+    chosen = apart | dict.fromkeys(skipped(module, skip, linears), "skipped")
+    obstacles = {name: why for name, why in reasons.items() if why and name not in chosen}
     blocked = [f"{name!r} ({reason})" for name, reason in obstacles.items()]
     if len(blocked) + len(chosen) == len(linears):
         raise ValueError(

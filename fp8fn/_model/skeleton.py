@@ -7,7 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from fp8fn._internals import tensor_dicts
-from fp8fn._model.context import NO_CONTEXT, NO_INPUTS, Context, Converted, LayerInputs, bind
+from fp8fn._model.context import (
+    NO_CONTEXT,
+    NO_INPUTS,
+    Context,
+    Converted,
+    LayerInputs,
+    bind,
+    harvest,
+)
 from fp8fn._model.copying import Closures, ShallowCopier, check_separate
 from fp8fn._model.huggingface import modules as huggingface
 from fp8fn._names import join_name
@@ -89,7 +97,13 @@ class Skeleton:
             for slot, held, key in places:
                 held[key] = tensors[slot]
             bind(converted, context, [inputs.get(name, NO_INPUTS) for name in self._converted])
-            return modules[""](*args, **kwargs)
+            names = list(context.sown or ())
+            result, sown = harvest(
+                [modules[n] for n in names], lambda: modules[""](*args, **kwargs)
+            )
+            if context.sown:
+                context.sown.update(zip(names, sown, strict=True))
+            return result
         finally:
             bind(converted, NO_CONTEXT, [NO_INPUTS] * len(converted))
             for slot, held, key in places:

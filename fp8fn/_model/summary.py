@@ -3,9 +3,11 @@
 from torch import nn
 
 from fp8fn._model.huggingface.adapters import switches
-from fp8fn._model.selection import Selection
+from fp8fn._model.huggingface.experts import find_experts, top_k
+from fp8fn._model.linear import is_linear
+from fp8fn._model.selection import ADAPTER, Selection
 from fp8fn._names import fold_name
-from fp8fn._recipe import Recipe, quantizes
+from fp8fn._recipe import MATMULS, Recipe, quantizes
 from fp8fn._text import printable
 
 
@@ -16,7 +18,7 @@ def _note(recipe: Recipe, usual: Recipe) -> str:
 
 
 def summarize(module: nn.Module, selection: Selection, noted: dict[str, list[str]]) -> str:
-    """A line for each linear layer, each other module with a weight matrix, and each note."""
+    """A line for each layer, each other module with a weight matrix, and each note."""
     recipes, usual = selection.recipes, selection.usual_recipe
     notes = {}
     for name, owner in module.named_modules():
@@ -28,12 +30,15 @@ def summarize(module: nn.Module, selection: Selection, noted: dict[str, list[str
             notes[name] = f"high precision: {type(owner).__name__} is not a linear layer"
     rows = _fold(notes)
     width = max(len(name) for name, _ in rows)
-    count = sum(map(quantizes, recipes.values()))
+    linears = [name for name in notes if is_linear(module.get_submodule(name))]
+    count = sum(quantizes(recipes[name]) for name in linears if name in recipes)
+    total = sum(selection.left_out.get(name) != ADAPTER for name in linears)
     modes = sorted({"train" if owner.training else "eval" for owner in module.modules()})
     lines = [
         f"Transformed({printable(type(module).__name__)}, {usual!r}, {' and '.join(modes)} mode): "
-        f"{count} of {selection.own_layers} linear layers in FP8",
+        f"{count} of {total} linear layers in FP8",
         *(f"  {name:{width}}  {note}" for name, note in rows),
+        f"  {_share(module, recipes)} of the matmul FLOPs are in FP8",
     ]
     if (adapters := switches(module)) is not None:
         lines.append(f"  adapters: {printable(adapters)}")
@@ -43,6 +48,22 @@ def summarize(module: nn.Module, selection: Selection, noted: dict[str, list[str
             folded = (name for name, _ in _fold(dict.fromkeys(names, "")))
             lines.append(f"  {what}: {', '.join(folded)}")
     return "\n".join(lines)
+
+
+def _share(module: nn.Module, recipes: dict[str, Recipe]) -> str:
+    """FP8's share of the products with weights in a training step, rounded down.
+
+    A token meets each weight once, but only its own experts.
+    """
+    experts, in_fp8, total = find_experts(module), 0, 0
+    for name, owner in module.named_modules():
+        weights = [x for x in owner.parameters(recurse=False) if x.ndim > 1]
+        size = 0 if isinstance(owner, nn.Embedding) else sum(x.numel() for x in weights)
+        if name in experts:
+            size = top_k(module, name) * sum(x.shape[1:].numel() for x in weights if x.ndim == 3)
+        in_fp8 += size * sum(getattr(recipes.get(name), one, None) is not None for one in MATMULS)
+        total += size * len(MATMULS)
+    return f"{1000 * in_fp8 // max(total, 1) / 10}%"
 
 
 def _fold(notes: dict[str, str]) -> list[tuple[str, str]]:

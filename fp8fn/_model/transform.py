@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,7 +14,6 @@ from fp8fn._checks import some
 from fp8fn._internals import torch_pytree
 from fp8fn._layers.cross_entropy import IGNORED
 from fp8fn._layers.memo import Memo
-from fp8fn._layers.weights import linear_bins
 from fp8fn._model import precast
 from fp8fn._model.arguments import Params, State, check_filled, check_names, check_params
 from fp8fn._model.audit import Audit
@@ -23,22 +21,22 @@ from fp8fn._model.blocks import Recomputed, compile_blocks
 from fp8fn._model.context import NO_CONTEXT, NO_INPUTS, Context, LayerInputs, mix_in
 from fp8fn._model.converters import convert
 from fp8fn._model.dither import dithered, warn_if_narrow
-from fp8fn._model.huggingface.adapters import has_dora
+from fp8fn._model.huggingface.balancing import open_balancing
+from fp8fn._model.huggingface.experts import router_bias
 from fp8fn._model.huggingface.loss import LossLabels, open_loss, plain_head, take_loss
 from fp8fn._model.huggingface.modules import disable_cache
+from fp8fn._model.layer_table import Inputs, LayerTable
+from fp8fn._model.load import Load, balanced, count_tokens, token_mask
 from fp8fn._model.module_form import module_form
 from fp8fn._model.selection import Globs, Recipes, Selection, select
 from fp8fn._model.skeleton import Skeleton, real_buffers, weightless_copy
 from fp8fn._model.summary import summarize
-from fp8fn._names import join_name
-from fp8fn._quantized import Quantized, check_quantized, dequantize, quantize
+from fp8fn._quantized import Quantized, check_quantized, dequantize
 from fp8fn._recipe import Recipe, quantizes
-from fp8fn._state import Device, init_linear_state
+from fp8fn._state import Device
 
 Tensors = dict[str, Tensor]
-Inputs = dict[str, LayerInputs]
-
-_DELAYED = Recipe.named("delayed")
+Buffers = Mapping[str, Tensor]
 
 
 def transform(
@@ -61,7 +59,8 @@ def transform(
     `recipe` may be a dict from such globs to recipes. Where several match a layer, the one that
     matches the fewest layers wins, and then the last. "*" sets the default in place of "rowwise".
 
-    PEFT's adapters stay in high precision, unless a recipe's glob matches nothing but adapters. A
+    A module that holds the stacked experts of a transformers model counts as one layer. Routers and
+    PEFT's adapters stay in high precision, unless a recipe's glob matches nothing but those. A
     glob that matches no name in a `PeftModel` is tried on the names of the model within it.
 
     With `fuse`, a module that is exactly a SwiGLU MLP becomes `gated_mlp`, and one that is exactly
@@ -78,6 +77,7 @@ def transform(
     Transformed(Sequential, Recipe.named('delayed'), train mode): 1 of 2 linear layers in FP8
       0  FP8
       2  high precision: skipped
+      80.0% of the matmul FLOPs are in FP8
     >>> params, state = model.init()
     >>> model.apply(params, state, torch.ones(5, 8)).shape
     torch.Size([5, 2])
@@ -96,6 +96,8 @@ class Transformed:
         buffers: copies of the module's buffers, by name, which `apply` reads.
     """
 
+    _total: Callable[[Tensor], Tensor] | None = None  # the sum over ranks with other labels
+
     def __init__(
         self, module: nn.Module, selection: Selection, training: bool | None, fuse: bool
     ) -> None:
@@ -103,32 +105,24 @@ class Transformed:
         self.recipe: Recipe = selection.usual_recipe
         self.recipes = selection.recipes
         self.layers = tuple(self.recipes)
-        delayed = {name for name, recipe in self.recipes.items() if recipe.delayed}
-        stateful = delayed.union(selection.idle)
-        self._delayed = tuple(name for name, _ in module.named_modules() if name in stateful)
         self.frozen = tuple(name for name, p in module.named_parameters() if not p.requires_grad)
         self.buffers = real_buffers(module)
         self._params = {name: param.detach() for name, param in module.named_parameters()}
         self._shapes = {name: tuple(param.shape) for name, param in self._params.items()}
         self._audited: set[bool] = set()  # whether the calls so far had `Quantized` parameters
         self._head = plain_head(module)
+        self._biases = {name: router_bias(module, name) for name in selection.experts}
 
         copy = weightless_copy(module)
         names = {id(x): name for name, x in (*copy.named_parameters(), *copy.named_buffers())}
         if training is not None:
             copy.train(training)
         self._summary = summarize(copy, selection, convert(copy, selection, fuse=fuse))
+        self._balanced = open_balancing(copy)
         self._wrap(module, copy)
         open_loss(copy, self._head)
         self._skeleton = Skeleton(copy)
-
-        # Every place that holds a tensor, and the one name under which callers pass that tensor.
-        self._slots = {slot: names[id(x)] for slot, x in self._skeleton.blanks.items()}
-        # The slot of each converted layer's weight and its name, unless the layer computes it.
-        modules = self._skeleton.modules
-        slots = {name: join_name(name, modules[name].fp8_weight_name) for name in self.layers}
-        self._weight_slots = {name: slot for name, slot in slots.items() if slot in self._slots}
-        self._weights = {name: self._slots[slot] for name, slot in self._weight_slots.items()}
+        self._table = LayerTable(self._skeleton, selection, names)
 
     def _wrap(self, module: nn.Module, copy: nn.Module) -> None:
         """The changes to `copy` that go around its converted layers."""
@@ -154,7 +148,7 @@ class Transformed:
         interval of the format that its values were stored in, such as bf16, so that none starts on
         a tie between two FP8 values. They round back exactly, and zeros stay.
         """
-        in_fp8 = {key for name, key in self._weights.items() if quantizes(self.recipes[name])}
+        in_fp8 = {one.key for one in self._table.held.values() if quantizes(one.recipe)}
         trained = in_fp8.difference(self.frozen)
         moved = {name: x for name, x in self._params.items() if dither and name in trained}
         warn_if_narrow("init", moved)
@@ -170,10 +164,7 @@ class Transformed:
         It holds a layer's state under the name of each layer whose recipe needs one.
         """
         device = next(iter(self._params.values())).device if device is None else device
-        return {
-            name: init_linear_state(history=history, margin=margin, device=device)
-            for name in self._delayed
-        }
+        return self._table.init_state(history, margin, device)
 
     def quantize_frozen(self, params: Params) -> dict[str, Any]:
         """`params` with each frozen weight of an FP8 layer as `Quantized`, in its recipe's blocks.
@@ -193,7 +184,9 @@ class Transformed:
         bitwise those without. `apply` raises if a sample of the weights has changed since.
         """
         device = check_params(params, self._shapes)
-        return precast.cast_all(self._castable(params), self._state_inputs(state, device))
+        return precast.cast_all(
+            self._table.castable(params), self._table.state_inputs(state, device)
+        )
 
     def apply(self, params: Params, state: Any, /, *args: Any, **kwargs: Any) -> Any:
         """What `module(*args, **kwargs)` returns, with these parameters and this scale state.
@@ -203,7 +196,7 @@ class Transformed:
 
         Buffers are constants here. To train batch norm's statistics, use `apply_with_buffers`.
         """
-        return self._apply(params, state, NO_CONTEXT, args, kwargs)
+        return self._apply(params, state, self.buffers, args, kwargs, NO_CONTEXT)
 
     def loss(
         self,
@@ -228,13 +221,60 @@ class Transformed:
         """
         target = LossLabels.of(labels, shift_labels, ignore_index, num_items_in_batch)
         kwargs = kwargs if labels is None else kwargs | {"labels": labels}
-        return self._loss(lambda context: self._apply(params, state, context, args, kwargs), target)
+        run = functools.partial(self._apply, params, state, self.buffers, args, kwargs)
+        return self._loss(run, target, NO_CONTEXT)
+
+    def apply_with_load(
+        self, params: Params, state: Any, buffers: Buffers, /, *args: Any, **kwargs: Any
+    ) -> tuple[Any, Load]:
+        """What `apply` gives with these buffers, and the `Load` of the model's experts."""
+        run = functools.partial(self._apply, params, state, buffers, args, kwargs)
+        return self._with_load(run, check_params(params, self._shapes), args, kwargs)
+
+    def loss_with_load(
+        self,
+        params: Params,
+        state: Any,
+        buffers: Buffers,
+        /,
+        *args: Any,
+        labels: Tensor | None = None,
+        shift_labels: Tensor | None = None,
+        ignore_index: int = IGNORED,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Load]:
+        """The cross-entropy that `loss` gives with these buffers, and the `Load`.
+
+        It never includes the balancing loss. To train with that, add `load.loss`.
+        """
+        ids = LossLabels.of(
+            labels, shift_labels, ignore_index, kwargs.pop("num_items_in_batch", None)
+        )
+        kwargs = kwargs if labels is None else kwargs | {"labels": labels}
+        kwargs = kwargs | {"output_router_logits": False} if self._balanced else kwargs
+        run = functools.partial(self._apply, params, state, buffers, args, kwargs)
+        loss = functools.partial(self._loss, run, ids)
+        return self._with_load(loss, check_params(params, self._shapes), args, kwargs)
+
+    def balance(
+        self, buffers: Buffers, counts: Mapping[str, Tensor], rate: float | Tensor = 1e-3
+    ) -> Tensors:
+        """`buffers`, with each router's bias moved by `rate` against `Load.counts`, as in DeepSeek.
+
+        Call it once per optimizer step. Where a family keeps the bias as a frozen parameter, it
+        takes those too. Without such a bias, nothing changes.
+        """
+        check_names("counts", counts, self._biases, "balance")
+        keys = {key: name for name, key in self._biases.items() if key}
+        return {
+            k: balanced(x, counts[keys[k]], rate) if k in keys else x for k, x in buffers.items()
+        }
 
     def apply_with_buffers(
         self,
         params: Params,
         state: Any,
-        buffers: Mapping[str, Tensor],
+        buffers: Buffers,
         /,
         *args: Any,
         fp8_weights: Mapping[str, Any] | None = None,
@@ -269,11 +309,11 @@ class Transformed:
         params = self._params if params is None else params
         state = self.init_state(device="cpu") if state is None else state
         device = check_params(params, self._shapes, "to_module")
-        check_names("state", state, dict.fromkeys(self._delayed), "to_module")
+        state = self._table.complete(state, "cpu", "to_module")
         check_filled("buffers", self.buffers, device, "to_module")
         tensors = {name: x.to(device, copy=True) for name, x in self.buffers.items()}
-        stored, users = {}, Counter(self._slots.values())
-        layers = {key: name for name, key in self._weights.items() if users[key] == 1}
+        stored, users = {}, self._table.users
+        layers = {key: name for name, key in self._table.linears.items() if users[key] == 1}
         for key, x in params.items():
             if isinstance(x, Quantized) and key in layers:
                 check_quantized("to_module", f"params[{key!r}]", x)
@@ -294,32 +334,37 @@ class Transformed:
 
     def _frozen_casts(self) -> dict[str, Callable[[Tensor], Quantized]]:
         """How to quantize each weight that may be stored in FP8, by the parameter's name."""
-        casts: dict[str, Callable[[Tensor], Quantized]] = {}
-        users, modules = Counter(self._slots.values()), self._skeleton.modules
-        for name, key in self._weights.items():
-            recipe, parent = self.recipes[name], modules[name.rpartition(".")[0]]
-            if key in self.frozen and users[key] == 1 and recipe.forward and not has_dora(parent):
-                block = recipe.forward[1]
-                casts[key] = functools.partial(
-                    quantize,
-                    dtype=recipe.weight_dtype,
-                    block=block[::-1] if block and modules[name].fp8_config.transposed else block,
-                    power_of_two=recipe.power_of_two,
-                )
-        return casts
+        return {key: cast for key, cast in self._table.storable().items() if key in self.frozen}
 
-    def _loss(self, run: Callable[[Context], Any], labels: LossLabels) -> Tensor:
+    def _with_load(
+        self, f: Callable[[Context], Any], device: torch.device, args: Any, kwargs: Any
+    ) -> tuple[Any, Load]:
+        sown: dict[str, Any] = dict.fromkeys([*self._table.experts, *self._balanced], ())
+        result = f(Context(sown=sown))
+        context = self._with_tokens(NO_CONTEXT, args, kwargs)
+        mask = token_mask(context, args, kwargs)
+        counts = count_tokens(sown, self._table.experts, mask, context.total, device)
+        terms = [term for name in self._balanced for term in sown[name]]
+        return result, Load(counts, sum(terms, torch.zeros((), device=device)))
+
+    def _with_tokens(self, context: Context, args: Any, kwargs: Any) -> Context:
+        """`context`, with what says which of the batch's tokens this process has."""
+        return context
+
+    def _loss(self, run: Callable[[Context], Any], labels: LossLabels, context: Context) -> Tensor:
         if self._head is None:
             raise NotImplementedError(
                 "loss: this needs a transformers model whose head is a plain nn.Linear, with no "
                 "adapter on it. For another, use apply(..., labels=labels).loss, or call "
                 "linear_cross_entropy on the last hidden states."
             )
-        return take_loss(run, labels)
+        return take_loss(run, labels, context, self._total)
 
-    def _apply(self, params: Params, state: Any, context: Context, args: Any, kwargs: Any) -> Any:
+    def _apply(
+        self, params: Params, state: Any, buffers: Buffers, args: Any, kwargs: Any, context: Context
+    ) -> Any:
         """The first eager call is audited, for things that would otherwise go unnoticed."""
-        run = functools.partial(self._run, params, state, self.buffers)
+        run = functools.partial(self._run, params, state, buffers)
         if torch.compiler.is_compiling() or _has_quantized(params) in self._audited:
             return run(context, args, kwargs)[0]
         if not self._selection.compiled or has_cache(args, kwargs):
@@ -337,7 +382,7 @@ class Transformed:
         self,
         params: Params,
         state: Any,
-        buffers: Mapping[str, Tensor],
+        buffers: Buffers,
         context: Context,
         args: Any,
         kwargs: Any,
@@ -349,13 +394,14 @@ class Transformed:
         check_filled("buffers", buffers, device)
         named: dict[str, Any] = {name: x.to(device, copy=True) for name, x in buffers.items()}
         named.update(params)
-        tensors = {slot: named[name] for slot, name in self._slots.items()}
-        inputs, kwargs = self._state_inputs(state, device), dict(kwargs)
+        tensors = {slot: named[name] for slot, name in self._table.slots.items()}
+        inputs, kwargs = self._table.state_inputs(state, device), dict(kwargs)
         if (fp8_weights := kwargs.pop("fp8_weights", None)) is not None:
-            for name, casts in precast.by_layer(fp8_weights, self._castable(params)).items():
+            for name, casts in precast.by_layer(fp8_weights, self._table.castable(params)).items():
                 inputs[name] = LayerInputs(inputs.get(name, NO_INPUTS).bins, casts=casts)
         if _has_quantized(params):
-            self._place_quantized(tensors, inputs)
+            self._table.place_quantized(tensors, inputs)
+        context = self._with_tokens(context, args, kwargs)
         call = (tensors, inputs, replace(context, memo=Memo.new(device)), args, kwargs)
         result = self._call_audited(params, *call) if audit else self._call(*call)
         return result, {name: tensors[name].detach() for name in buffers}
@@ -367,8 +413,9 @@ class Transformed:
 
     def _call_audited(self, params: Params, tensors: Tensors, inputs: Inputs, *rest: Any) -> Any:
         stored = [name for name, own in inputs.items() if own.stored is not None]
-        names = [*stored, *(config.name for config, _ in self._castable(params))]
-        weights = {name: tensors[self._weight_slots[name]] for name in names}
+        names = {*stored, *(config.name for config, _ in self._table.castable(params))}
+        held = self._table.held.items()
+        weights = {one.layer: tensors[slot] for slot, one in held if one.layer in names}
         with Audit(weights, params.values(), stored) as audit:
             result = self._call(tensors, inputs, *rest)
         self._audited.add(_has_quantized(params))
@@ -388,48 +435,6 @@ class Transformed:
                 stacklevel=5,
             )
         return result
-
-    def _castable(self, params: Params) -> precast.Weights:
-        """The FP8 layers that cast a whole weight, with that weight."""
-        layers = self._skeleton.modules
-        return [
-            (layers[name].fp8_config, weight)
-            for name, key in self._weights.items()
-            if quantizes(self.recipes[name])
-            and layers[name].fp8_weight_name == "weight"
-            and isinstance(weight := params[key], Tensor)
-        ]
-
-    def _place_quantized(self, tensors: dict[str, Any], inputs: Inputs) -> None:
-        """A converted layer gets its `Quantized` weight as an input, and NaN as its `weight`."""
-        for slot, q in [item for item in tensors.items() if isinstance(item[1], Quantized)]:
-            name = slot.rpartition(".")[0]
-            if self._weight_slots.get(name) != slot:
-                tensors[slot] = dequantize(q)
-                continue
-            check_quantized("apply", f"params[{self._weights[name]!r}]", q)
-            nan = torch.full((), torch.nan, dtype=q.carrier.dtype, device=q.data.device)
-            stored = q.mT if self._skeleton.modules[name].fp8_config.transposed else q
-            tensors[slot] = nan.expand(q.shape)
-            inputs[name] = LayerInputs(inputs.get(name, NO_INPUTS).bins, stored=stored)
-
-    def _state_inputs(self, state: Any, device: torch.device) -> Inputs:
-        """The inputs of the layers that have a state."""
-        if not self._delayed:
-            linear_bins("apply", "state", self.recipe, state)
-            return {}
-        check_names("state", state, dict.fromkeys(self._delayed))
-        inputs = {}
-        for name in self._delayed:
-            bins = linear_bins("apply", f"state[{name!r}]", _DELAYED, state[name])
-            if device.type != "meta" and any(x is not None and x.is_meta for x in bins):
-                raise ValueError(
-                    f"apply: the parameters are on {device}, but state[{name!r}] is on the meta "
-                    f"device. Make the state with model.init_state(device={str(device)!r})."
-                )
-            if name in self.recipes:
-                inputs[name] = LayerInputs(bins)
-        return inputs
 
 
 def _has_quantized(params: Params) -> bool:

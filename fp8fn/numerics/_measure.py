@@ -169,7 +169,7 @@ def _compared(compare: Any) -> list[Recipe]:
 def _layer(
     model: Transformed, params: Mapping[str, Any], name: str, compared: list[Recipe]
 ) -> LayerStats:
-    key = model._weights.get(name, "")
+    key = model._table.linears.get(name, "")
     weight, stored = params.get(key), None
     if isinstance(weight, Quantized):
         stored = Cast(weight.data.dtype, extents(weight), weight.power_of_two)

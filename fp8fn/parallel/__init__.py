@@ -11,6 +11,7 @@ from fp8fn.parallel._comm.collectives import (
 )
 from fp8fn.parallel._comm.gather_fp8 import all_gather_fp8
 from fp8fn.parallel._comm.mesh import make_mesh
+from fp8fn.parallel._experts.dispatch import Routing, combine, dispatch
 from fp8fn.parallel._launch.launch import RankError, launch
 from fp8fn.parallel._linear.layers import column_linear, row_linear
 from fp8fn.parallel._model.parallelize import Parallelized, check_mesh, parallelize
@@ -27,12 +28,15 @@ __all__ = [
     "P",
     "Parallelized",
     "RankError",
+    "Routing",
     "all_gather",
     "all_gather_fp8",
     "all_to_all",
     "check_mesh",
     "column_linear",
+    "combine",
     "cross_entropy",
+    "dispatch",
     "from_dtensor",
     "global_norm",
     "launch",

@@ -90,7 +90,7 @@ def check_routing(where: str, x: Tensor, experts: Any, weights: Any) -> None:
 
 
 class Experts(NamedTuple):
-    """A `number` of experts: their layers and biases, and the name of what comes between the layers."""
+    """A `number` of experts: their layers and biases, and the name of their activation."""
 
     number: int
     up: Weight

@@ -65,7 +65,7 @@ def route_for(
     """The route of a call on `x` whose result has `dtype`. Call it where `Weight.bind` may be."""
     source: Any = weight.source
     is_whole = source is None or isinstance(source, Stored)
-    idle = bool((weight.values.shape[0] if is_whole else source.count(weight)) == 0)
+    idle = is_whole and bool(weight.values.shape[0] == 0)
     plan = grouped_plan(plan_for(weight.recipe, x), dtype == torch.bfloat16, recast, idle)
     route = GroupedRoute(plan, dtype)
     return route if is_whole else source.route(route)

@@ -51,12 +51,16 @@ def route_attention(module: Any) -> None:
             config._attn_implementation = _IMPLEMENTATION
 
 
+def first_input(args: Any, kwargs: Any) -> Tensor:
+    inputs = (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds"), *kwargs.values())
+    return next(x for x in inputs if isinstance(x, Tensor))
+
+
 def sequence_of(args: Any, kwargs: Any) -> Tensor:
     """An empty tensor that is as long as the first input: ids [..., length] or vectors."""
     if _keeps_some_logits(kwargs):
         raise ValueError("apply: logits_to_keep cannot work while the tokens are cut over ranks.")
-    inputs = (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds"), *kwargs.values())
-    x = next(x for x in inputs if isinstance(x, Tensor))
+    x = first_input(args, kwargs)
     return x.new_empty((x.shape[-2 if x.is_floating_point() else -1], 0), dtype=torch.uint8)
 
 

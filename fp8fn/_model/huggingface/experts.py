@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from fp8fn._model.huggingface.modules import known_class
 from fp8fn._names import join_name
@@ -78,3 +78,13 @@ def router_bias(module: nn.Module, experts: str) -> str | None:
     prefix, parent = experts.rpartition(".")[0], parent_of(module, experts)
     tensors = (*parent.named_buffers(prefix), *parent.named_parameters(prefix))
     return next((name for name, _ in tensors if name.rpartition(".")[2] in _BIASES), None)
+
+
+def activate(experts: Any, x: Tensor) -> Tensor:
+    """What the module does with the result of its first layer."""
+    if not getattr(experts, "has_gate", True):
+        return experts.act_fn(x)
+    if hasattr(experts, "_apply_gate"):
+        return experts._apply_gate(x)
+    gate, up = x.chunk(2, dim=-1)
+    return up * experts.act_fn(gate)

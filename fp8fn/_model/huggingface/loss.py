@@ -1,6 +1,7 @@
 """Taking a language model's loss at the input of its head, so that its logits need not be made."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from fp8fn._model.context import Context, Converted, mix_in
 from fp8fn._model.huggingface.adapters import trained_copy
 from fp8fn._model.huggingface.modules import find_head, is_causal_lm
 from fp8fn._model.linear import is_plain_linear, weight_of
+from fp8fn._model.load import Total
 
 _REFUSED = "loss: this model {}. Use apply(..., labels=labels).loss, which holds all the logits."
 
@@ -100,8 +102,13 @@ def as_loss_function(cross_entropy: Callable[..., Tensor]) -> Callable[..., Tens
     return loss_function
 
 
-def take_loss(run: Callable[[Context], Any], labels: LossLabels) -> Tensor:
-    """The loss at the head during `run`, which must return the head's result as its logits."""
+def take_loss(
+    run: Callable[[Context], Any], labels: LossLabels, context: Context, total: Total
+) -> Tensor:
+    """The loss at the head during `run`, which must return the head's result as its logits.
+
+    `total` sums it over ranks. What the model adds to it must be that of the whole batch already.
+    """
     taken: dict[str, Tensor] = {}
 
     def head(layer: Any, x: Tensor) -> Tensor:
@@ -116,7 +123,7 @@ def take_loss(run: Callable[[Context], Any], labels: LossLabels) -> Tensor:
         taken.update(loss=loss, logits=logits, auxiliary=torch.zeros_like(loss))
         return logits
 
-    result = run(Context(head=head, loss_function=lambda *_, **__: taken["auxiliary"]))
+    result = run(replace(context, head=head, loss_function=lambda *_, **__: taken["auxiliary"]))
     # Left in the dict, the loss would be kept alive by its own recomputed blocks.
     loss, logits, auxiliary = [taken.pop(key, None) for key in ("loss", "logits", "auxiliary")]
     if not isinstance(result, tuple):
@@ -125,4 +132,4 @@ def take_loss(run: Callable[[Context], Any], labels: LossLabels) -> Tensor:
         raise NotImplementedError(_REFUSED.format("changes its logits after its head"))
     if labels.given_to_model and result[0] is not auxiliary:
         raise NotImplementedError(_REFUSED.format("has a loss of its own kind"))
-    return loss + auxiliary
+    return (loss if total is None else total(loss)) + auxiliary

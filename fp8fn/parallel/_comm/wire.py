@@ -36,7 +36,7 @@ def start_stack(x: Tensor, axis: Axis) -> Tensor:
 
 
 def stack(x: Tensor, axis: Axis) -> Tensor:
-    return _restore(wait(start_stack(_sendable(x), axis), axis), x.dtype)
+    return _restore(wait(start_stack(sendable(x), axis), axis), x.dtype)
 
 
 def fill_chunk(shard: Tensor, sharding: Sharding) -> Tensor:
@@ -61,7 +61,7 @@ def split(whole: Tensor, sharding: Sharding) -> Tensor:
 
 def gather(shard: Tensor, sharding: Sharding) -> Tensor:
     """The whole tensor."""
-    shards = stack(fill_chunk(_sendable(shard), sharding), sharding.axis)
+    shards = stack(fill_chunk(sendable(shard), sharding), sharding.axis)
     return _restore(join(shards, sharding.dim, sharding.size), shard.dtype)
 
 
@@ -86,7 +86,7 @@ def start_scatter(whole: Tensor, sharding: Sharding) -> Callable[[], Tensor]:
 def exchange(x: Tensor, new: Sharding, old: Sharding) -> Tensor:
     """Send each rank its shard along one dim, and join the shards that arrive along another."""
     axis, ones = new.axis, [1] * new.axis.size
-    parts = split(fill_chunk(_sendable(x), old), new)
+    parts = split(fill_chunk(sendable(x), old), new)
     if axis.size > 1:
         parts = wait(collectives.all_to_all_single(parts, ones, ones, axis.group), axis)
     mine = parts.narrow(new.dim + 1, 0, new.length)
@@ -112,7 +112,7 @@ def start_send(
     Every rank must call it, even one with nothing to do. Without a source, the result is zeros.
     """
     dtype, device = x.dtype, x.device
-    pending = _sendable(x).reshape(-1)[: 0 if to is None else None].contiguous()
+    pending = sendable(x).reshape(-1)[: 0 if to is None else None].contiguous()
     if axis.size > 1:
         sent = [x.numel() if rank == to else 0 for rank in range(axis.size)]
         received = [math.prod(shape) if rank == source else 0 for rank in range(axis.size)]
@@ -127,7 +127,15 @@ def start_send(
     return Transfer(pending, finish)
 
 
-def _sendable(x: Tensor) -> Tensor:
+def start_uneven(x: Tensor, axis: Axis, sent: Sequence[int], received: Sequence[int]) -> Transfer:
+    """Send each rank in turn its number of the rows of `x`, and join the rows that they send."""
+    x = x.contiguous()
+    if axis.size > 1:
+        x = collectives.all_to_all_single(x, list(received), list(sent), axis.group)
+    return Transfer(x, lambda: wait(x, axis))
+
+
+def sendable(x: Tensor) -> Tensor:
     """gloo refuses FP8, so it travels as bytes. Neither gloo nor NCCL has int16."""
     if x.dtype == torch.int16:
         return x.int()

@@ -6,13 +6,15 @@ from torch import nn
 
 from fp8fn._model.blocks import Compiled
 from fp8fn._model.context import mix_in
+from fp8fn._model.experts import Fp8Experts, obstacle
 from fp8fn._model.fusion import FusedGatedMlp
 from fp8fn._model.huggingface.adapters import adapter_modules, base_layer, is_lora
+from fp8fn._model.huggingface.experts import experts_layout, parent_of
 from fp8fn._model.huggingface.modules import is_conv1d
 from fp8fn._model.linear import HIGH_PRECISION, Fp8Linear, LinearConfig, convert_linear
 from fp8fn._names import join_name
 from fp8fn.parallel._comm.mesh import Axis, span
-from fp8fn.parallel._model import mixins
+from fp8fn.parallel._model import experts, mixins
 from fp8fn.parallel._model.mixins import MeshConfig, ShardedLinear, sharded_layers
 from fp8fn.parallel._model.plans import Assignment, can_shard
 from fp8fn.parallel._sharding.specs import P
@@ -20,12 +22,15 @@ from fp8fn.parallel._sharding.specs import P
 _MLP_STYLES = ([""] * 3, ["column", "column", "row"])  # those that `gated_mlp` can take
 
 
-def specs_of(module: nn.Module, plan: Assignment, fsdp: bool) -> dict[str, P]:
+def specs_of(module: nn.Module, plan: Assignment, dp: int, ep: int) -> dict[str, P]:
     names = {id(param): name for name, param in module.named_parameters()}
     specs: dict[str, P] = {}
     for prefix, owner in module.named_modules():
+        is_grouped = experts_layout(owner) and not obstacle(owner, parent_of(module, prefix))
+        stacks = experts.specs_of(owner, ep, dp) if is_grouped else {}
         for key, param in owner.named_parameters(recurse=False, remove_duplicate=False):
-            name, spec = names[id(param)], _spec(prefix, owner, key, plan, fsdp)
+            name = names[id(param)]
+            spec = stacks[key] if key in stacks else _spec(prefix, owner, key, plan, dp > 1)
             if specs.setdefault(name, spec) != spec:
                 raise ValueError(
                     f"parallelize: {join_name(prefix, key)!r} is tied to {name!r}, but the plan "
@@ -48,13 +53,17 @@ def _spec(owner_name: str, owner: nn.Module, name: str, plan: Assignment, fsdp: 
 
 
 def shard_modules(
-    original: nn.Module, copy: nn.Module, plan: Assignment, dp: Axis, tp: Axis
+    original: nn.Module, copy: nn.Module, plan: Assignment, dp: Axis, tp: Axis, ep: Axis
 ) -> None:
     """The changes that belong inside a recomputed module."""
     owner: Any
     for name, owner in copy.named_modules():
         style, rows = plan.styles.get(name, ""), plan.shared_heads.get(name)
         params = dict(owner.named_parameters(recurse=False, remove_duplicate=False))
+        if isinstance(owner, Fp8Experts):
+            layout, stacks = owner.fp8_config.layout, experts.shards_of(owner, ep.size, dp.size)
+            params = {k: x for k, x in params.items() if k not in layout.weights + layout.biases}
+            mix_in(owner, experts.ShardedExperts, fp8_ep=ep, fp8_dp=dp, fp8_shards=stacks)
         specs = {key: _spec(name, owner, key, plan, dp.size > 1) for key in params}
         dims = {key: spec.dims.index("dp") for key, spec in specs.items() if "dp" in spec}
         shards = {key: (dim, params[key].shape[dim]) for key, dim in dims.items()}

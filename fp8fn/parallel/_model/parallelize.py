@@ -5,25 +5,29 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fp8fn._autodiff.enclosing import mapped_axes
 from fp8fn._internals import torch_pytree
 from fp8fn._layers.cross_entropy import IGNORED
-from fp8fn._model.context import NO_CONTEXT, NO_INPUTS, Context, LayerInputs
+from fp8fn._model.context import NO_INPUTS, Context, LayerInputs
 from fp8fn._model.huggingface import adapters, context_parallel
 from fp8fn._model.huggingface.loss import LossLabels, as_loss_function, has_loss_function
 from fp8fn._model.huggingface.modules import disable_cache
+from fp8fn._model.layer_table import Inputs
+from fp8fn._model.load import attention_mask
 from fp8fn._model.selection import Globs, Recipes, Selection, select
-from fp8fn._model.transform import Inputs, State, Tensors, Transformed
+from fp8fn._model.transform import State, Tensors, Transformed
+from fp8fn._names import join_name
 from fp8fn._quantized import Quantized
 from fp8fn._recipe import quantizes
 from fp8fn._state import Device
 from fp8fn.parallel._comm.collectives import sum_over
-from fp8fn.parallel._comm.mesh import ALONE, axes_of
+from fp8fn.parallel._comm.mesh import ALONE, axes_of, span
 from fp8fn.parallel._linear import prefetch
-from fp8fn.parallel._model import arrangement, mixins, plans
+from fp8fn.parallel._model import arrangement, experts, mixins, plans
 from fp8fn.parallel._ring.attention import ring_attention
 from fp8fn.parallel._ring.sequence import shard_sequence
 from fp8fn.parallel._sharding.reductions import mean_cross_entropy
@@ -31,7 +35,7 @@ from fp8fn.parallel._sharding.shard import region, shard, shardable, unshard
 from fp8fn.parallel._sharding.shard_map import check_differentiation
 from fp8fn.parallel._sharding.specs import P, match
 
-AXES = ("replica", "dp", "cp", "tp")
+AXES = ("replica", "dp", "ep", "cp", "tp")
 
 _COUNTED = "{}: all ranks' labels are counted, so pass no num_items_in_batch."
 
@@ -56,9 +60,10 @@ def parallelize(
     - "dp" is FSDP: it shards the batch and every parameter matrix. Weights are gathered in FP8 at
       their use and again for backward, and their gradients are reduce-scattered.
     - "replica" shards the batch alone.
+    - "ep" shards the batch and the experts, to which tokens travel by `dispatch` and `combine`.
     - "cp" shards the sequences of a transformers language model, whose attention becomes
       `ring_attention`, with `fp8=fp8_ring`. `apply` takes whole sequences and returns shards.
-    - "tp" shards the layers' features as `plan` says. Llama, Mistral, Qwen2 and Qwen3 need none.
+    - "tp" shards the layers' features as `plan` says. Some families have a ready one.
 
     `plan` gives globs on module names one of these styles:
 
@@ -80,7 +85,8 @@ def parallelize(
 
 def check_mesh(module: nn.Module, *, plan: Mapping[str, str] | None = None, **sizes: int) -> None:
     """Raise if the module or the plan does not fit a mesh of these sizes. It needs no ranks."""
-    arrangement.specs_of(module, _assign(module, plan, sizes, 0), sizes.get("dp", 1) > 1)
+    assignment = _assign(module, plan, sizes, 0)
+    arrangement.specs_of(module, assignment, sizes.get("dp", 1), sizes.get("ep", 1))
 
 
 def _assign(
@@ -94,6 +100,7 @@ def _assign(
         )
     if sizes.get("cp", 1) > 1:
         context_parallel.check_model(module)
+    experts.check_experts(module, sizes.get("ep", 1))
     assignment = plans.assign(module, plan, sizes.get("tp", 1), tp_rank)
     by_tp = "tp" if assignment.sequence_parallel else None
     adapters.check_axes(module, sizes, "cp" if sizes.get("cp", 1) > 1 else by_tp)
@@ -123,18 +130,19 @@ class Parallelized(Transformed):
         fuse: bool,
     ) -> None:
         axes = {axis.name: axis for axis in axes_of("parallelize", mesh)}
-        self._dp, self._cp, self._tp = (axes.get(name, ALONE) for name in ("dp", "cp", "tp"))
+        self._dp, self._ep, self._cp, self._tp = (axes.get(name, ALONE) for name in AXES[1:])
         sizes = {name: axis.size for name, axis in axes.items()}
         self._plan = _assign(module, plan, sizes, self._tp.rank)
         self._plan.check_recomputed(selection.recomputed)
         super().__init__(module, selection, training, fuse)
 
         self.mesh = mesh
-        self.specs = arrangement.specs_of(module, self._plan, self._dp.size > 1)
-        batch_axes = tuple(name for name in axes if name in ("replica", "dp"))
+        self.specs = arrangement.specs_of(module, self._plan, self._dp.size, self._ep.size)
+        batch_axes = tuple(name for name in axes if name in ("replica", "dp", "ep"))
         self.batch_spec = P(batch_axes[0] if len(batch_axes) == 1 else batch_axes or None)
         self._busy_axes = tuple(name for name, size in sizes.items() if size > 1)
         self._token_axes = [axes[name] for name in self._busy_axes if name != "tp"]
+        self._total = functools.partial(sum_over, axes=self._token_axes)
         self._has_loss_function = any(map(has_loss_function, module.modules()))
         self._has_own_positions = self._cp.size > 1 and context_parallel.has_own_positions(module)
         self._shard_sequence = functools.partial(shard_sequence, axis=self._cp)
@@ -150,7 +158,7 @@ class Parallelized(Transformed):
         self._summary += f"\n  on the mesh {', '.join(f'{k}={n}' for k, n in sizes.items())}"
 
     def _wrap(self, module: nn.Module, copy: nn.Module) -> None:
-        arrangement.shard_modules(module, copy, self._plan, self._dp, self._tp)
+        arrangement.shard_modules(module, copy, self._plan, self._dp, self._tp, self._ep)
         super()._wrap(module, copy)
         arrangement.link_blocks(copy, self._selection.recomputed, self._dp.size > 1)
         disable_cache(copy)
@@ -200,12 +208,12 @@ class Parallelized(Transformed):
         whole = cast(unshard(weight, self.specs[name], self.mesh, like=self._params[name]))
         return shard(shardable(whole, self._layouts[name]), self.specs[name], self.mesh)
 
-    def _loss(self, run: Callable[[Context], Any], labels: LossLabels) -> Tensor:
+    def _loss(self, run: Callable[[Context], Any], labels: LossLabels, context: Context) -> Tensor:
         ids, ignored = labels.ids, labels.ignore_index
         if labels.divisor is not None and self._busy_axes:
             raise ValueError(_COUNTED.format("loss"))
         if self._tp.size > 1:  # the logits are sharded already
-            result = run(NO_CONTEXT)
+            result = run(context)
             if labels.given_to_model and ignored == IGNORED:
                 return result.loss
             return self.cross_entropy(result.logits, ids, ignore_index=ignored)
@@ -214,13 +222,30 @@ class Parallelized(Transformed):
         if self._token_axes:
             count = sum_over((ids != ignored).sum(), self._token_axes)
             labels = LossLabels(ids, ignored, count, labels.given_to_model)
-        return sum_over(super()._loss(run, labels), self._token_axes)
+        return super()._loss(run, labels, context)
+
+    def _with_tokens(self, context: Context, args: Any, kwargs: Any) -> Context:
+        if not (self._table.experts or self._balanced):
+            return context
+        axes, mask = self._token_axes + [self._tp] * self._plan.sequence_parallel, None
+        if self._cp.size > 1 or self._plan.sequence_parallel:
+            given, x = attention_mask(args, kwargs), context_parallel.first_input(args, kwargs)
+            mask = (
+                torch.ones(x.shape[:2], dtype=torch.int64, device=x.device)
+                if given is None
+                else given
+            )
+            mask = self._shard_sequence(mask)
+            if self._plan.sequence_parallel:
+                mask = mask.narrow(1, *span(mask.shape[1], self._tp.size, self._tp.rank))
+        return replace(context, total=functools.partial(sum_over, axes=axes), mask=mask)
 
     def _call(
         self, tensors: Tensors, inputs: Inputs, context: Context, args: Any, kwargs: Any
     ) -> Any:
         if self._busy_axes:
-            leaves = torch_pytree.tree_leaves(([own.bins for own in inputs.values()], args, kwargs))
+            bins = [part.bins for own in inputs.values() for part in own.parts or [own]]
+            leaves = torch_pytree.tree_leaves((bins, args, kwargs))
             given = [*tensors.values(), *(x for x in leaves if isinstance(x, Tensor))]
             check_differentiation(given, all(name in mapped_axes() for name in self._busy_axes))
         if self._cp.size > 1:
@@ -250,6 +275,15 @@ class Parallelized(Transformed):
                 "apply: this model's own loss would be that of one rank's labels. Leave labels "
                 "out, and pass the logits to model.cross_entropy."
             )
+        if (
+            self._busy_axes
+            and not self._balanced
+            and isinstance(getattr(result, "aux_loss", None), Tensor)
+        ):
+            raise ValueError(
+                "apply: this model's balancing loss is of its own kind, and would be that of one "
+                "rank's tokens. Pass output_router_logits=False."
+            )
         return result
 
     def _with_amaxes(self, tensors: Tensors, inputs: Inputs) -> Inputs:
@@ -258,7 +292,9 @@ class Parallelized(Transformed):
         for name, layer in self._sharded.items():
             own = inputs.get(name, NO_INPUTS)
             if quantizes(layer.fp8_config.recipe) and own.stored is None:
-                weights[name] = layer.sharded_weight(tensors[self._weight_slots[name]], own)
+                weights[name] = layer.sharded_weight(
+                    tensors[join_name(name, layer.fp8_weight_name)], own
+                )
         found = prefetch.find_amaxes(list(weights.values())) if weights else ()
         pairs = zip(weights.items(), found, strict=True)
         return inputs | {name: LayerInputs(w.bins, amaxes=amaxes) for (name, w), amaxes in pairs}

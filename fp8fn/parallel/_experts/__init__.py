@@ -1,0 +1,1 @@
+"""Experts that are spread over ranks, and the tokens that travel to them."""

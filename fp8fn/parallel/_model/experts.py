@@ -1,0 +1,75 @@
+"""Converted experts on a mesh: "ep" gives each rank its own, and "dp" shards those further."""
+
+from torch import Tensor, nn
+
+from fp8fn._checks import some
+from fp8fn._layers.weights import Stored, Weight
+from fp8fn._model.context import LayerInputs
+from fp8fn._model.experts import Fp8Experts, obstacle
+from fp8fn._model.huggingface.experts import experts_layout, find_experts, parent_of
+from fp8fn.parallel._comm.mesh import Axis, span
+from fp8fn.parallel._experts.dispatch import combine, send_tokens
+from fp8fn.parallel._experts.route import ShardedStack
+from fp8fn.parallel._sharding.specs import P
+
+
+class ShardedExperts(Fp8Experts):
+    """`fp8_shards` has, for each stack that `fp8_dp` shards, the dim and that dim's whole size."""
+
+    fp8_ep: Axis
+    fp8_dp: Axis
+    fp8_shards: dict[str, tuple[int, int]]
+
+    def fp8_route(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+        config, ep = self.fp8_config, self.fp8_ep
+        if ep.size == 1:
+            return super().fp8_route(x, experts, weights)
+        rows, routing = send_tokens(x, experts, weights, ep, config.number, config.recipe, False)
+        own = span(config.number, ep.size, ep.rank)
+        return combine(self.fp8_run(rows, routing.experts, routing.weights, *own), routing)
+
+    def fp8_stack(self, name: str, inputs: LayerInputs) -> Weight:
+        values, bins, recipe, storage, casts = super().fp8_stack(name, inputs)
+        own = span(self.fp8_config.number, self.fp8_ep.size, self.fp8_ep.rank)
+        x, weight, grad = [None if each is None else each.narrow(0, *own) for each in bins]
+        source: object = storage
+        if self.fp8_dp.size > 1 and own[1]:
+            assert storage is None or isinstance(storage, Stored)
+            source = ShardedStack(self.fp8_dp, *self.fp8_shards[name], storage)
+        return Weight(values, (x, weight, grad), recipe, source, casts)  # type: ignore[arg-type]
+
+
+def check_experts(module: nn.Module, ep: int) -> None:
+    """The axis "ep" needs experts, all of which are converted."""
+    if ep == 1:
+        return
+    if not (found := find_experts(module)):
+        raise ValueError(
+            f"parallelize: the axis 'ep' shards experts, but {type(module).__name__} has none "
+            "behind transformers' experts interface. Use 'dp', or call dispatch and combine."
+        )
+    reasons = {n: obstacle(module.get_submodule(n), parent_of(module, n)) for n in found}
+    if blocked := [f"{name!r} ({reason})" for name, reason in reasons.items() if reason]:
+        raise ValueError(f"parallelize: the axis 'ep' cannot shard {some(blocked)}.")
+
+
+def specs_of(module: nn.Module, ep: int, dp: int) -> dict[str, P]:
+    """Those of a module's experts. "dp" takes whole ones if all ranks then have as many."""
+    layout, by_ep = experts_layout(module), ("ep",) * (ep > 1)
+    assert layout is not None
+
+    def spec(first: tuple[str, ...], *rest: str) -> P:
+        return P(first[0] if len(first) == 1 else first or None, *rest)
+
+    whole = len(module.get_parameter(layout.down)) % (ep * dp) == 0
+    stack = spec(by_ep) if dp == 1 else spec((*by_ep, "dp")) if whole else spec(by_ep, "dp")
+    return dict.fromkeys(layout.weights, stack) | dict.fromkeys(layout.biases, spec(by_ep))
+
+
+def shards_of(module: Fp8Experts, ep: int, dp: int) -> dict[str, tuple[int, int]]:
+    """`ShardedExperts.fp8_shards`, with dims as in [E, N, K]."""
+    layout, specs = module.fp8_config.layout, specs_of(module, ep, dp)
+    by_rows = {name: module.get_parameter(name).shape[1] for name in layout.weights}
+    if len(specs[layout.down]) > 1:
+        return {name: (1 + layout.transposed, size) for name, size in by_rows.items()}
+    return dict.fromkeys(layout.weights, (0, module.fp8_config.number // ep))
