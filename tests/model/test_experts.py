@@ -1,6 +1,5 @@
 """Mixtures of experts in one process, against transformers' own loop over experts."""
 
-import copy
 import pickle
 import re
 
@@ -212,7 +211,7 @@ def test_the_module_form_advances_the_experts_state_and_survives_pickling():
     loss.backward()
     torch.optim.SGD(module.parameters()).step()
     observed = torch.func.grad(lambda s: model.apply(params, s, tokens, labels=tokens).loss)(state)
-    assert_same(copy.deepcopy(module).fp8_state.state_dict(), fp8fn.update_state(state, observed))
+    assert_same(module.fp8_state.state_dict(), fp8fn.update_state(state, observed))
 
 
 @pytest.mark.parametrize(("family", "recipe"), [("mixtral", "blockwise"), ("gpt_oss", "rowwise")])

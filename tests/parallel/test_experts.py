@@ -93,7 +93,7 @@ def test_one_graph_serves_any_routing(mesh):
     x, gate_up, down, experts, weights = shard(mlp_problem(38), P("ep"), mesh)
     layer = by_hand(mesh, "rowwise")
     gradients = torch.func.grad(lambda *args: layer(*args).square().sum(), (0, 1, 2, 4))
-    graph = torch.compile(gradients, fullgraph=True)
+    graph = compiled(gradients)
     graph(x, gate_up, down, experts, weights)
     with torch.compiler.set_stance("fail_on_recompile"):
         for chosen in (3 - experts, experts % 2):
