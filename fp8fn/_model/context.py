@@ -22,6 +22,7 @@ class Context:
         head: what a language model's head calls, with itself and its input, in place of its matmul.
         loss_function: what replaces a language model's own.
         watcher: each linear layer returns `watcher(name, x, weight, bias, y)` in place of `y`.
+            One of experts adds its index in the module, the groups' sizes and the number of tokens.
             Meanwhile nothing is fused, recomputed or compiled.
         compiles: whether blocks may run compiled.
         sequence: under sequence parallelism, an empty tensor that is as long as the whole sequence.
@@ -33,7 +34,7 @@ class Context:
     memo: Memo | None = None
     head: Callable[[Any, Tensor], Tensor] | None = None
     loss_function: Callable[..., Tensor] | None = None
-    watcher: Callable[[str, Tensor, Tensor, Tensor | None, Tensor], Tensor] | None = None
+    watcher: Callable[..., Tensor] | None = None
     compiles: bool = True
     sequence: Tensor | None = None
     total: Callable[[Tensor], Tensor] | None = None

@@ -92,8 +92,8 @@ class Fp8Experts(Sowing):
         layout = self.fp8_config.layout
         up, down = map(self.fp8_stack, layout.weights, self.fp8_parts())
         biases = [getattr(self, name) for name in layout.biases] or [None, None]
-        activation = self.fp8_activation
-        if activation is not None and self.fp8_context.watcher is None:
+        activation, watcher = self.fp8_activation, self.fp8_context.watcher
+        if activation is not None and watcher is None:
             layers = Experts(number, up, down, biases[0], biases[1], activation.name)
             return apply_experts(Rows.of(x), layers, experts, weights)
 
@@ -101,8 +101,14 @@ class Fp8Experts(Sowing):
         sizes = ids.new_zeros(number).scatter_add(0, ids, torch.ones_like(ids))
         values = x if isinstance(x, Tensor) else dequantize(x)
         rows = values.index_select(0, order // experts.shape[1])
-        hidden = activate(self, apply_grouped(Rows.of(rows), up, sizes, biases[0]))
-        y = apply_grouped(Rows.of(hidden), down, sizes, biases[1])
+
+        def layer(part: int, x: Tensor, weight: Weight) -> Tensor:
+            y, name = apply_grouped(Rows.of(x), weight, sizes, biases[part]), self.fp8_config.name
+            if watcher is None:
+                return y
+            return watcher(name, x, weight.whole(), biases[part], y, part, sizes, len(experts))
+
+        y = layer(1, activate(self, layer(0, rows, up)), down)
         if getattr(self, "has_post_expert_norm", False):
             y = self._apply_post_expert_norm(y, ids + first)  # type: ignore[operator]
         y = y.index_select(0, order.argsort()).view(*experts.shape, y.shape[1])
