@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fp8fn._layers.linear import apply_linear
 from fp8fn._layers.weights import Weight
 from fp8fn._model.context import Converted, mix_in
+from fp8fn._model.huggingface.experts import experts_layout
 from fp8fn._model.huggingface.modules import is_conv1d, is_linear_forward
 from fp8fn._recipe import Recipe, name_of
 from fp8fn.kernels.cast.specs import Casts
@@ -28,12 +29,17 @@ def is_plain_linear(layer: nn.Module) -> bool:
 
 
 def linear_weights(module: nn.Module) -> dict[str, nn.Parameter]:
-    """The trained weights of linear layers, but not one that an embedding or the like shares."""
+    """The trained weights of linear layers and of experts, but none that an embedding shares."""
+
+    def weights(owner: nn.Module) -> tuple[str, ...]:
+        layout = experts_layout(owner)
+        return layout.weights if layout else ("weight",) * is_linear(owner)
+
     others = {
         id(param)
         for owner in module.modules()
         for name, param in owner.named_parameters(recurse=False)
-        if not (is_linear(owner) and name == "weight")
+        if name not in weights(owner)
     }
     return {n: p for n, p in module.named_parameters() if p.requires_grad and id(p) not in others}
 

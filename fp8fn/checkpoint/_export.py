@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fp8fn._checks import some
+from fp8fn._model.huggingface.experts import find_experts, router_bias
 from fp8fn._model.selection import Globs
 from fp8fn._quantized import Quantized, check_quantized, dequantize
 from fp8fn.checkpoint import _adapter_folder, _architecture, _companions, _merge, _serving
@@ -35,8 +36,8 @@ def export(
 ) -> dict[str, str]:
     """Write a model folder at `path`, which must be new or empty. It appears whole or not at all.
 
-    Returns the linear layers that an FP8 format left in high precision, each with the reason.
-    One process calls this: in a job, the first rank.
+    Returns the linear layers, routers and experts that an FP8 format left in high precision, each
+    with the reason. One process calls this: in a job, the first rank.
 
     Args:
         model: a transformers model, which may be on the meta device, or its config. PEFT's
@@ -48,8 +49,8 @@ def export(
         tokenizer: a transformers tokenizer or processor to store with the model.
         buffers: values for persistent buffers. By default they are those of `model`.
         dtype: for the parameters that are not in FP8. By default they keep theirs. Those that
-            transformers keeps in fp32 are not rounded.
-        skip: globs, as for `transform`, of further layers to keep in high precision.
+            transformers keeps in fp32 are not rounded, nor is a router's balancing bias.
+        skip: globs, as for `transform`, of further layers or experts to keep in high precision.
     """
     if format not in _FORMATS:
         raise ValueError(f"export: format must be one of {_FORMATS}, not {format!r}.")
@@ -88,7 +89,10 @@ def _model_files(
     """The model that the folder loads as, what its files hold, and the layers left out of FP8."""
     adapted = has_adapters(module)
     loaded = _architecture.as_loaded(_merge.unwrapped(module) if adapted else module)
-    layers, reasons = ([], {}) if format == "hf" else _serving.choose_layers(loaded, format, skip)
+    split = {} if format == "hf" else _serving.split_stacks(loaded, format)
+    layers, reasons = (
+        ([], {}) if format == "hf" else _serving.choose_layers(loaded, format, skip, split)
+    )
     in_fp8 = set(layers)
     if adapted:
         module, tensors = _merge.merged(
@@ -101,22 +105,34 @@ def _model_files(
     spent = _architecture.spent_scales(module)
     tensors = {name: x for name, x in tensors.items() if name not in spent}
     params = {name for name, x in module.named_parameters() if x.is_floating_point()} - spent
-    usual = [name for name in params if not _architecture.in_fp32(loaded, name, torch.bfloat16)]
+    biases = {router_bias(loaded, name) for name in find_experts(loaded)}  # whose steps are small
+    usual = [
+        name for name in params - biases if not _architecture.in_fp32(loaded, name, torch.bfloat16)
+    ]
     loaded.to(dtype or functools.reduce(torch.promote_types, (_dtype(tensors[n]) for n in usual)))
     if layers:
-        ignored = [*reasons, *_serving.names_in_files(loaded, layers, format)]
+        ignored = [*reasons, *_serving.names_in_files(loaded, layers, format, split)]
         loaded.config.quantization_config = _serving.quantization_config(format, ignored)
+
+    def dense(name: str, x: Tensor) -> Tensors:
+        if name not in split:
+            return {name: x}
+        weights = split[name].weights(x).items()
+        return {key: w.clone(memory_format=torch.contiguous_format) for key, w in weights}
 
     names, separate = aliases(module), aliases(loaded)
     state: Tensors = {}
     for name, x in tensors.items():
         if name in in_fp8:
-            weight = _values(name, x, torch.float32)
-            state |= _serving.quantized_tensors(name, weight, format, loaded.dtype)
+            for key, weight in dense(name, _values(name, x, torch.float32)).items():
+                state |= _serving.quantized_tensors(key, weight, format, loaded.dtype)
             continue
-        if name in params:
-            kept = dtype is not None and _architecture.in_fp32(loaded, name, dtype)
+        if name in params or name in biases:
+            kept = name in biases or (dtype and _architecture.in_fp32(loaded, name, dtype))
             x = _values(name, x, torch.float32 if kept else dtype)
+        if name in split:
+            state |= {key: weight.cpu() for key, weight in dense(name, x).items()}
+            continue
         state[name] = x = x.cpu()
         # transformers picks the name of a weight that the config ties, and stores no other twice.
         state |= {alias: x.clone() if alias in separate else x for alias in names[name][1:]}

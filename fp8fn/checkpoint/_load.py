@@ -1,5 +1,6 @@
 """Reading a checkpoint, on any mesh."""
 
+import re
 from collections.abc import Container
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,6 +22,8 @@ Tree = TypeVar("Tree")
 Region = list[tuple[int, int]]
 Index = tuple[slice, ...]
 
+_OF_EXPERTS = re.compile(r"(.*/|)[^/]*experts[^/]*/(gate_up|down)/(input|weight|grad_output)")
+
 
 def load(
     path: StrPath,
@@ -35,6 +38,7 @@ def load(
     `like` must have the saved leaves, shapes and dtypes, and its values are not read. Each tensor
     lands on the device of its counterpart, or for a meta tensor on the mesh's device or the CPU.
     With `partial`, `like` may leave out children of the saved root, as `{"params": params}` does.
+    If a model's scale state was saved without any for its experts, theirs starts empty.
 
     With a mesh, every rank calls this and gets its shards, whichever mesh saved them. `like` holds
     this rank's shards, or else full tensors throughout. A failure on one rank raises on all.
@@ -54,8 +58,10 @@ def load(
         saved = dict(manifest["leaves"])
         for regrid in (others := regrids(flat.records, saved)).values():
             saved |= regrid.records(saved)
-        _check_fit(path, flat, saved, partial)
-        tensors = _read(path, manifest, flat, ranks.device, whole=others)
+        empty = _new_expert_states(flat, saved)
+        _check_fit(path, flat, saved | empty, partial)
+        stored = manifest | {"leaves": manifest["leaves"] | empty}
+        tensors = _read(path, stored, flat, ranks.device, whole=others)
         for name, regrid in others.items():
             scales = regrid.scales(tensors[name])
             mine = region(scales.shape, flat.tensors[name].layout)
@@ -63,6 +69,23 @@ def load(
         return flat.rebuild(saved, tensors)
 
     return ranks.each(read)
+
+
+def _new_expert_states(flat: NamedLeaves, saved: dict[str, Json]) -> dict[str, Json]:
+    """Records without shards for the experts' scale states, if only other layers' were saved."""
+    states = [name for name, record in saved.items() if record["kind"] == "ScaleState"]
+    if any(map(_OF_EXPERTS.fullmatch, states)):
+        return {}
+    records: dict[str, Json] = {}
+    for name, record in flat.records.items():
+        found = record["kind"] == "ScaleState" and _OF_EXPERTS.fullmatch(name)
+        if not found or name in saved or not any(n.startswith(found[1]) for n in states):
+            continue
+        bins = flat.tensors[key := f"{name}/bins"]
+        if bins.tensor.ndim == 2 and not any(bins.layout):
+            empty = {"shape": list(bins.tensor.shape), "pieces": []}
+            records |= {name: record, key: flat.records[key] | empty}
+    return records
 
 
 def _check_fit(path: Path, flat: NamedLeaves, saved: dict[str, Json], partial: bool) -> None:
@@ -116,6 +139,8 @@ def _read(
         tensors[name] = torch.empty(
             [n for _, n in mine], dtype=like.dtype, device=device if like.is_meta else like.device
         )
+        if not record["pieces"]:
+            tensors[name].zero_()
         for shard in record["pieces"]:
             if overlap := _overlap(mine, list(zip(shard["offset"], shard["shape"], strict=True))):
                 checksums.setdefault(shard["file"], {})[name] = shard["crc32"]

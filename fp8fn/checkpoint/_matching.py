@@ -11,6 +11,7 @@ from fp8fn._checks import some
 from fp8fn._text import printable
 from fp8fn.checkpoint import _adapters
 from fp8fn.checkpoint._module import Tensors, aliases, persistent_buffers
+from fp8fn.checkpoint._stacking import Place, placed, stack_of
 from fp8fn.checkpoint._stored import WHERE, Entry
 
 Entries = dict[str, list[Entry]]
@@ -44,22 +45,31 @@ def match(
 ) -> tuple[Entries, list[str]]:
     """What the files hold for each tensor of the module, and the keys that belong to none.
 
-    If `strict`, tensors that transformers would rearrange raise NotImplementedError.
+    If `strict`, the pieces of a stack of experts become one entry, and tensors that transformers
+    would rearrange in another way raise NotImplementedError.
     """
-    base, keys = _adapters.base_of(module), [entry.key for entry in found]
+    base = _adapters.base_of(module)
     first_names = {alias: name for name, group in aliases(module).items() for alias in group}
     if _adapters.has_adapters(module):
         first_names |= {_adapters.base_name(module, k): name for k, name in first_names.items()}
     prefix = f"{getattr(base, 'base_model_prefix', '')}."
     expected = [*_OBSOLETE, *_ignored(base)]
     entries: Entries = {}
+    pieces: dict[tuple[str, str], list[tuple[Place, Entry]]] = {}
     unused = []
-    for entry, renamed in zip(found, _renamed(base, keys, strict) if rename else keys, strict=True):
+    targets = placed(base, found, strict=strict) if rename else [(x.key, None) for x in found]
+    for entry, (renamed, place) in zip(found, targets, strict=True):
         names = [n for k in (renamed, entry.key) for n in (k, prefix + k, k.removeprefix(prefix))]
-        if name := next((first_names[n] for n in names if n in first_names), None):
+        name = next((first_names[n] for n in names if n in first_names), None)
+        if name and place and strict:
+            pieces.setdefault((name, renamed), []).append((place, entry))
+        elif name:
             entries.setdefault(name, []).append(entry)
         elif not _matches(entry.key, expected):
             unused.append(entry.key)
+    for (name, _), own in pieces.items():
+        stack = stack_of(name, list(module.get_parameter(name).shape), own)
+        entries.setdefault(name, []).append(stack)
     for name in set(first_names.values()) - entries.keys():
         if original := entries.get(first_names.get(_adapters.original_name(name), name)):
             entries[name] = original
@@ -83,25 +93,6 @@ def _ignored(base: nn.Module) -> list[str]:
 
 def _matches(key: str, patterns: Iterable[str]) -> bool:
     return any(re.search(pattern, key) for pattern in patterns)
-
-
-def _renamed(module: nn.Module, keys: list[str], strict: bool) -> list[str]:
-    """The keys under the names that transformers gives them when it loads this architecture."""
-    if not hasattr(module, "base_model_prefix"):
-        return keys
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightRenaming
-
-    for rule in get_model_conversion_mapping(module):
-        results = [rule.rename_source_key(key) for key in keys]
-        if isinstance(rule, WeightRenaming):
-            keys = [key for key, _ in results]
-        elif strict and (matched := [repr(k) for k, r in zip(keys, results, strict=True) if r[1]]):
-            raise NotImplementedError(
-                f"{WHERE}: transformers fuses or rearranges {some(matched)} when it loads them, "
-                "which this function cannot. Load the model with transformers, and shard it."
-            )
-    return keys
 
 
 def _check_fit(path: Path, wanted: Tensors, entries: Entries, unused: list[str]) -> None:

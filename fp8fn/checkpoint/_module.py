@@ -1,5 +1,6 @@
 """The tensors of a module by name, and this rank's shards of them."""
 
+import copy
 from dataclasses import replace
 from typing import Any
 
@@ -56,6 +57,14 @@ class Sharder:
         data_shard, scale_shard = (self._part(x, at, x.dtype) for _, x, at in (data, scale))
         carrier = data_shard.new_zeros((), dtype=dtype).expand(data_shard.shape)
         return replace(q, data=data_shard, scale=scale_shard, carrier=carrier)
+
+    def of_stack(self, name: str, count: int) -> tuple[range, "Sharder"]:
+        """This rank's indices in a stack of `count`, and a sharder for each of those by itself."""
+        outer, *inner = self._layouts[name]
+        ((start, length),) = region([count], (outer,))
+        within = copy.copy(self)
+        within._layouts = {name: ((), *inner)}
+        return range(start, start + length), within
 
     def _part(self, full: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
         spans = region(full.shape, layout) if layout else ()

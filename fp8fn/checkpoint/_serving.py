@@ -8,12 +8,14 @@ from torch import Tensor, nn
 
 from fp8fn._checks import some
 from fp8fn._model import selection
+from fp8fn._model.huggingface.experts import find_experts, routers_of
 from fp8fn._model.linear import is_linear
 from fp8fn._model.selection import Globs
 from fp8fn._names import is_inside
 from fp8fn._quantized import Quantized, dequantize, quantize
 from fp8fn._text import printable
 from fp8fn.checkpoint._architecture import towers
+from fp8fn.checkpoint._dense_experts import Split, is_split_when_compressed, splits
 
 FINE_GRAINED, COMPRESSED = "fine-grained", "compressed-tensors"
 
@@ -33,14 +35,31 @@ _FUSED = (
 )
 
 
-def choose_layers(model: Any, format: str, skip: Globs) -> tuple[list[str], dict[str, str]]:
-    """The names of the weights to store in FP8, and why each other linear layer is not."""
-    if experts := [n for n, x in model.named_parameters() if x.ndim > 2 and "expert" in n]:
+def split_stacks(model: Any, format: str) -> dict[str, Split]:
+    """The stacks of experts that this format writes as dense layers, by their names."""
+    found = find_experts(model).items()
+    each = [splits(model, name, x, compressed=format == COMPRESSED) for name, x in found]
+    return {key: split for own in each for key, split in own.items()}
+
+
+def choose_layers(
+    model: Any, format: str, skip: Globs, split: dict[str, Split]
+) -> tuple[list[str], dict[str, str]]:
+    """The weights to store in FP8, and why each other linear layer, router or experts is not."""
+    experts = find_experts(model)
+    stacks = {name: [f"{name}.{key}" for key in x.weights] for name, x in experts.items()}
+    unknown = [n for n, x in model.named_parameters() if x.ndim > 2 and "expert" in n]
+    if unknown := [name for name in unknown if name.rpartition(".")[0] not in experts]:
         raise ValueError(
-            f"export: stacked experts such as {experts[0]!r} cannot be written as {format}. Use "
-            "format='hf'."
+            f"export: stacked experts such as {unknown[0]!r} cannot be written as {format}, since "
+            "they are not behind transformers' experts interface. Use format='hf'."
         )
-    layers = {name: m for name, m in model.named_modules(remove_duplicate=False) if is_linear(m)}
+    routers = {router for name in experts for router in routers_of(model, name)}
+    layers = {
+        name: m
+        for name, m in model.named_modules(remove_duplicate=False)
+        if is_linear(m) or name in experts or (name in routers and hasattr(m, "weight"))
+    }
     try:
         skipped = selection.skipped(model, skip, layers)
     except ValueError as error:
@@ -56,14 +75,22 @@ def choose_layers(model: Any, format: str, skip: Globs) -> tuple[list[str], dict
             return "it is the output head"
         if any(name == tower or is_inside(name, tower) for tower in outside):
             return "it is outside the language model"
-        if uses[id(layer.weight)] > 1:
+        if name in routers:
+            return "it is a router"
+        weights = stacks.get(name, [f"{name}.weight"])
+        if any(uses[id(model.get_parameter(key))] > 1 for key in weights):
             return "its weight is tied"
-        if type(layer) is not nn.Linear:
+        if name not in experts and type(layer) is not nn.Linear:
             return f"loaders expect nn.Linear, not {type(layer).__name__}"
-        if any(f".{part}." in f".{name}.weight." for part in in_fp32):
+        if name.endswith("weight"):
+            return "transformers takes its name for that of a tensor, and drops its scales"
+        if any(f".{part}." in f".{key}." for part in in_fp32 for key in weights):
             return "transformers keeps it in fp32"
-        if format == FINE_GRAINED and any(n % TILE for n in layer.weight.shape):
-            return f"loaders misread {list(layer.weight.shape)}, not in multiples of {TILE}"
+        shape = model.get_parameter(weights[-1]).shape[-2:]  # down's has both widths of an expert
+        if name in experts and weights[-1] not in split:
+            raise ValueError(_cannot_split(name, layer, format))
+        if format == FINE_GRAINED and any(n % TILE for n in shape):
+            return f"loaders misread {list(shape)}, not in multiples of {TILE}"
         return None
 
     reasons = {name: reason(name, layer) for name, layer in layers.items()}
@@ -75,8 +102,18 @@ def choose_layers(model: Any, format: str, skip: Globs) -> tuple[list[str], dict
             f"export: as {format}, no layer of {type(model).__name__} would be in FP8: "
             f"{printable(examples)}. Use another format."
         )
-    in_fp8 = [f"{name}.weight" for name, why in reasons.items() if not why]
+    chosen = [name for name, why in reasons.items() if not why]
+    in_fp8 = [key for name in chosen for key in stacks.get(name, [f"{name}.weight"])]
     return in_fp8, {name: why for name, why in reasons.items() if why}
+
+
+def _cannot_split(name: str, experts: nn.Module, format: str) -> str:
+    other = COMPRESSED if is_split_when_compressed(experts) else "hf"
+    return (
+        f"export: {name!r} cannot be written as {format}. transformers reads "
+        f"{type(experts).__name__} only as stacks there, and would drop their scales. Use "
+        f"format={other!r}, or keep them in high precision with skip='*.{name.rpartition('.')[2]}'."
+    )
 
 
 def _dragged_along(reasons: dict[str, str | None]) -> dict[str, str]:
@@ -111,11 +148,17 @@ def quantized_tensors(name: str, weight: Tensor, format: str, dtype: torch.dtype
     return {name: q.data.cpu(), name + SCALE_SUFFIXES[format]: scale.cpu()}
 
 
-def names_in_files(model: Any, in_fp8: list[str], format: str) -> list[str]:
+def names_in_files(
+    model: Any, in_fp8: list[str], format: str, split: dict[str, Split]
+) -> list[str]:
     """Further names of high-precision layers: transformers renames some when it writes them."""
     from transformers.core_model_loading import revert_weight_conversion
 
     state, suffix = dict(model.state_dict()), SCALE_SUFFIXES[format]
+    own = set(state)
+    dense = {name: how.weights(state.pop(name)) for name, how in split.items()}
+    state |= {key: x for weights in dense.values() for key, x in weights.items()}
+    in_fp8 = [key for name in in_fp8 for key in dense.get(name, [name])]
     scales = {name + suffix: torch.empty_like(state[name]) for name in in_fp8}
     stored = revert_weight_conversion(model, state | scales)
     keys = {id(x): key for key, x in stored.items()}
@@ -127,7 +170,7 @@ def names_in_files(model: Any, in_fp8: list[str], format: str) -> list[str]:
                 "scales would be left behind. Use format='hf', or list the layer in skip."
             )
     known = {
-        *state,
+        *own,
         *(keys[id(x)] for name in in_fp8 for x in (state[name], scales[name + suffix])),
     }
     return [n.removesuffix(".weight") for n, x in stored.items() if n not in known and x.ndim == 2]

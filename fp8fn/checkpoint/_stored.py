@@ -26,7 +26,7 @@ USUAL_FILES = (
     *("model.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
-_DTYPES = {
+DTYPES = {
     **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
@@ -35,13 +35,15 @@ _DTYPES = {
     **{"F8_E4M3FNUZ": torch.float8_e4m3fnuz, "F8_E5M2FNUZ": torch.float8_e5m2fnuz},
     "F8_E8M0": torch.float8_e8m0fnu,
 }
-_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class Entry(NamedTuple):
     """A stored tensor, with safetensors' name for its dtype.
 
-    An FP8 weight has the entry of its `scale`, and the `tile` that its model's config names.
+    An FP8 weight has the entry of its `scale`, and the `tile` that its model's config names. A
+    stack that the files hold in pieces has, for each of its `experts`, the matrices whose rows are
+    joined and then perhaps `transposed`.
     """
 
     key: str
@@ -50,6 +52,8 @@ class Entry(NamedTuple):
     read: Callable[[], Tensor]
     scale: "Entry | None" = None
     tile: blocks.Block = (TILE, TILE)
+    experts: "tuple[tuple[Entry, ...], ...]" = ()
+    transposed: bool = False
 
     @property
     def is_float(self) -> bool:
@@ -79,11 +83,17 @@ def contents(path: Path) -> list[Entry]:
     config = stored_config(path if path.is_dir() else path.parent)
     entries = [entry for file in _files(path, config) for entry in _entries(file)]
     by_key = {entry.key: entry for entry in entries}
+    packed = [key for key in by_key if key.endswith("_blocks") and by_key[key].dtype == "U8"]
+    if packed := [repr(k) for k in packed if k.removesuffix("blocks") + "scales" in by_key]:
+        raise ValueError(
+            f"{WHERE}: {printable(path)} is quantized with mxfp4, as in {some(packed, 2)}. Have "
+            "transformers load it with Mxfp4Config(dequantize=True), and save that model."
+        )
     scales = {
         entry.key: by_key[entry.key + suffix]
         for entry in entries
         for suffix in SCALE_SUFFIXES.values()
-        if entry.dtype.startswith("F8_") and len(entry.shape) == 2 and entry.key + suffix in by_key
+        if entry.dtype.startswith("F8_") and len(entry.shape) > 1 and entry.key + suffix in by_key
     }
     taken = {scale.key for scale in scales.values()}
     tile = tuple((config.get("quantization_config") or {}).get("weight_block_size") or (TILE, TILE))
@@ -134,7 +144,7 @@ def _mapped(file: Path, start: int, record: dict[str, Any]) -> Tensor:
 
     safetensors would parse the whole header again for each such mapping.
     """
-    (begin, end), dtype = record["data_offsets"], _DTYPES.get(record["dtype"])
+    (begin, end), dtype = record["data_offsets"], DTYPES.get(record["dtype"])
     if dtype is None:
         raise ValueError(f"{WHERE}: {printable(file)} has the unknown dtype {record['dtype']}.")
     if begin == end:

@@ -12,7 +12,7 @@ import huggingface_hub
 import torch
 import transformers
 
-from fp8fn._quantized import dequantize
+from fp8fn._quantized import Quantized, dequantize
 from fp8fn.checkpoint import _stored
 from fp8fn.checkpoint._adapters import base_of
 from fp8fn.checkpoint._architecture import drop_quantization
@@ -20,7 +20,7 @@ from fp8fn.checkpoint._companions import OF_MODEL, OF_TOKENIZER, local_folder
 from fp8fn.checkpoint._files import as_bytes
 from fp8fn.checkpoint._matching import Entries, dropped, find, match
 from fp8fn.checkpoint._module import aliases
-from fp8fn.checkpoint._pretrained import same_values
+from fp8fn.checkpoint._pretrained import read_stored, same_values
 from fp8fn.checkpoint._stored import Entry
 from fp8fn.cli import UserError
 from fp8fn.cli.configs import loading, read_config
@@ -173,7 +173,8 @@ def _converted(base: Any, folder: Path, found: list[Entry]) -> tuple[list[Entry]
         own = stored.get(entry.key)
         if own is None or own.shape != entry.shape or own.dtype == entry.dtype:
             return entry
-        values = dequantize(own.read_quantized()) if own.scale else own.read()
+        values = read_stored(own.key, [own], torch.float32)
+        values = dequantize(values) if isinstance(values, Quantized) else values
         is_same = torch.allclose(values.float(), entry.read().float(), rtol=2**-7, atol=0)
         return own if is_same else entry
 

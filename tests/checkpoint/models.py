@@ -52,6 +52,12 @@ def tiny_mixtral():
     return tiny("mixtral", num_key_value_heads=1, num_local_experts=2)
 
 
+def tiny_kimi_linear():
+    """transformers joins three convolutions of its files into one."""
+    linear = {"linear_head_dim": 8, "linear_num_heads": 2, "layer_types": ["linear_attention"]}
+    return tiny("kimi_linear", num_key_value_heads=2, pad_token_id=0, **linear)
+
+
 def tiny_gpt2():
     return tiny("gpt2", n_positions=64, bos_token_id=0, eos_token_id=0)
 
@@ -63,6 +69,15 @@ def hollow(build):
 
 def params_of(module):
     return dict(module.named_parameters())
+
+
+def rounded(x, rows, cols):
+    """`x` on the e4m3 grid, with a scale for each block."""
+    blocks = x.unflatten(1, (-1, cols)).unflatten(0, (-1, rows))
+    amax = blocks.abs().amax((1, 3), keepdim=True)
+    top = torch.tensor(448.0)
+    data = (blocks * (top / amax)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return (data.float() * (amax / top)).view(x.shape)
 
 
 def reload(path, **options):

@@ -157,7 +157,7 @@ def test_adapter_that_would_lose_something_is_refused(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [case for case in CASES if case != "experts"])
+@pytest.mark.parametrize("case", CASES)
 def test_new_adapters_start_as_peft_starts_them(case, tmp_path):
     build, options = CASES[case]
     (base := build()).save_pretrained(tmp_path)

@@ -17,6 +17,7 @@ from tests.checkpoint.models import (
     params_of,
     reload,
     reload_dequantized,
+    rounded,
     tiny,
     tiny_deepseek_v2,
     tiny_gemma3_with_vision,
@@ -38,14 +39,6 @@ def llama(**options):
     for x in module.parameters():  # so that rows and tiles need different scales
         x *= torch.linspace(0.5, 2, x.numel()).view(x.shape) * torch.linspace(2, 0.5, x.shape[-1])
     return module
-
-
-def rounded(x, rows, cols):
-    """`x` on the e4m3 grid, with a scale for each block."""
-    blocks = x.unflatten(1, (-1, cols)).unflatten(0, (-1, rows))
-    amax = blocks.abs().amax((1, 3), keepdim=True)
-    top = torch.tensor(448.0)
-    return ((blocks * (top / amax)).clamp(-448, 448).to(E4M3).float() * (amax / top)).view(x.shape)
 
 
 def expected_model(module, format, kept):
@@ -142,7 +135,7 @@ def test_persistent_buffers_are_written_or_asked_for(tmp_path):
 
 def test_bad_input_is_named_and_writes_nothing(tmp_path):
     module, gpt2, name = tiny_llama(), tiny_gpt2(), "model.norm.weight"
-    moe = tiny("mixtral", num_key_value_heads=1, num_local_experts=2)
+    moe = tiny("jetmoe", num_key_value_heads=1, kv_channels=8, num_local_experts=2)
     for model, change, options, message in (
         (module, {}, {"format": "fp8"}, "format must be one of"),
         (module, {}, {"format": "fine-grained"}, "no layer of LlamaForCausalLM would be in FP8"),

@@ -11,7 +11,7 @@ from torch import nn
 import fp8fn
 from fp8fn.checkpoint import from_pretrained, from_seed
 from fp8fn.parallel import P, shard
-from tests.checkpoint.models import hollow, tiny, tiny_gpt2
+from tests.checkpoint.models import hollow, tiny, tiny_gpt2, tiny_kimi_linear
 from tests.checkpoint.trees import assert_identical
 from tests.ranks import every_rank, mesh_of, on_ranks
 from tests.support import tiny_llama
@@ -93,9 +93,9 @@ def test_files_that_do_not_fit_are_named(tmp_path):
 
 
 def test_weights_that_transformers_would_fuse_are_refused(tmp_path):
-    module = tiny("mixtral", num_key_value_heads=1, num_local_experts=2)
+    module = tiny_kimi_linear()
     module.save_pretrained(tmp_path)
-    with pytest.raises(NotImplementedError, match=r"fuses or rearranges .*experts"):
+    with pytest.raises(NotImplementedError, match=r"fuses or rearranges .*conv1d"):
         from_pretrained(module, tmp_path)
 
 

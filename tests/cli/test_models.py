@@ -23,6 +23,7 @@ from tests.checkpoint.models import (
     tiny,
     tiny_gemma3_with_vision,
     tiny_gpt2,
+    tiny_kimi_linear,
     tiny_mixtral,
     tiny_qwen3_5_with_vision,
 )
@@ -102,7 +103,7 @@ def test_tower_that_is_left_out_is_announced(tmp_path):
 
 
 def test_tensor_that_is_left_out_of_rearranged_files_is_announced(tmp_path):
-    file = save_model(tmp_path, tiny_mixtral()) / "model.safetensors"
+    file = save_model(tmp_path, tiny_kimi_linear()) / "model.safetensors"
     save_file(load_file(file) | {"value_head.weight": torch.ones(2)}, file, {"format": "pt"})
     with pytest.warns(UserWarning, match="left out: 'value_head.weight'"):
         models.load(str(tmp_path)).init(0)
@@ -158,8 +159,7 @@ def test_experts_in_fp8_load_with_their_scales(format, tmp_path):
     values, suffix = dict(stored), _serving.SCALE_SUFFIXES[format]
     block = (128, 128) if format == "fine-grained" else (1, -1)
     for name in [name for name in values if name.endswith("_proj.weight")]:
-        # Powers of two, since transformers 5.17 rounds the products to bf16.
-        q = fp8fn.quantize(stored[name], block=block, power_of_two=True)
+        q = fp8fn.quantize(stored[name], block=block)
         stored[name], stored[name + suffix], values[name] = q.data, q.scale, fp8fn.dequantize(q)
     save_file(values, file, {"format": "pt"})
     expected = logits(reload(file.parent))
