@@ -1,5 +1,6 @@
 """What a run's checkpoints hold: writing one, going on from one, and looking at one."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor
 
 import fp8fn
 from fp8fn import checkpoint, optim
+from fp8fn.checkpoint import _manifest
 from fp8fn.cli import UserError, models, runs
 from fp8fn.cli.console import say
 from fp8fn.cli.job import CHECKSUM, DATA_FLAGS, Job
@@ -47,6 +49,17 @@ def _specs(model: Parallelized, optimizer: optim.Optimizer, tree: dict[str, Any]
 
 def _optimizer_of(metadata: dict[str, Any]) -> str:
     return metadata.get("optimizer", "adamw")  # the first release had no other
+
+
+def in_muon(job: Job) -> list[str]:
+    """The parameters that Muon has in the run that goes on. Older runs gave it some routers."""
+    folder, leaves = job.options.out, {}
+    if folder and job.options.resume:
+        for step in runs.saved_steps(folder):
+            with contextlib.suppress(OSError, ValueError):  # `restore` reports these
+                leaves = _manifest.parse("load", runs.checkpoint_path(folder, step))["leaves"]
+                break
+    return [name.partition("/momentum/")[2] for name in leaves if "/momentum/" in name]
 
 
 def save(folder: Path, job: Job, step: Step, now: Training, number: int) -> None:

@@ -56,7 +56,8 @@ def _run_rank(job: Job, mesh: DeviceMesh, stop: Stop) -> int:
         )
     specs = specs_of(model, resume.trained_like(job))
     optimizer = preset(
-        options.optimizer, source.module, job.rate, specs, mesh, options.weight_decay
+        *(options.optimizer, source.module, job.rate, specs, mesh, options.weight_decay),
+        in_muon=resume.in_muon(job),
     )
     _introduce(job, model)
 

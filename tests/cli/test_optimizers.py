@@ -4,6 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from fp8fn.optim import _presets
+from tests.checkpoint.models import tiny
 from tests.cli.commands import assert_refused, curve, fp8fn, metrics, tiny_run, train, train_on
 from tests.support import assert_same, tiny_llama
 
@@ -45,3 +47,16 @@ def test_new_run_in_fp8_dithers_weights_from_bf16(recipe, tmp_path):
     weights = load_file(tmp_path / "out/model.safetensors")
     assert_same({name: x.bfloat16() for name, x in weights.items()}, dict(module.state_dict()))
     assert torch.equal(weights[UP], module.state_dict()[UP].float()) == (recipe == "none")
+
+
+def test_run_whose_routers_have_muons_state_resumes_bit_for_bit(tmp_path, monkeypatch):
+    sizes = {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8, "num_experts": 2}
+    module = tiny("qwen2_moe", num_key_value_heads=1, num_experts_per_tok=1, **sizes)
+    flags = [*tiny_run(tmp_path, module), "--recipe", "none", "--optimizer", "muon"]
+    with monkeypatch.context() as earlier:  # which gave Muon every linear layer
+        earlier.setattr(_presets, "routers_of", lambda *_: [])
+        train_on(1, *flags, "--steps", 3, "--out", "whole")
+        train_on(1, *flags, "--steps", 1, "--out", "run")
+    for steps in (2, 3):
+        train_on(1, *flags, "--steps", steps, "--out", "run", "--resume")
+    assert curve(tmp_path / "run") == curve(tmp_path / "whole")

@@ -9,6 +9,9 @@ from fp8fn.kernels import adamw, compact
 
 DTYPES = [(torch.float32, 1e-6), (torch.bfloat16, 2e-3), (torch.float16, 3e-4)]
 
+# Each of Muon's 15 matmuls rounds to bf16, so another order of sums moves it by this much.
+ROUNDING = 0.03
+
 
 def on(device, tree):
     return optree.tree_map(lambda x: x.to(device), tree)

@@ -11,11 +11,9 @@ import torch
 from fp8fn import checkpoint, optim
 from fp8fn.kernels import newton_schulz
 from fp8fn.parallel import P, shard, unshard
+from tests.optim.support import ROUNDING
 from tests.ranks import every_rank
 from tests.support import assert_same, error
-
-# Each of the iteration's 15 matmuls rounds to bf16, so another order of sums moves it by this much.
-ROUNDING = 0.03
 
 
 def matrices():
