@@ -7,17 +7,18 @@ from unittest import mock
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch import nn
 
 import fp8fn
 from fp8fn import checkpoint, optim
-from fp8fn._model.transform import Transformed
 from fp8fn.checkpoint import _stored, from_pretrained, from_seed
 from fp8fn.checkpoint._matching import dropped
-from fp8fn.parallel import P, shard
-from tests.checkpoint.models import hollow, params_of
+from fp8fn.parallel import P, parallelize, shard, shard_map
+from tests.checkpoint.models import hollow, params_of, tiny
 from tests.checkpoint.trees import assert_identical, on_meta
 from tests.experts import FAMILIES, tiny_moe
 from tests.ranks import every_rank
+from tests.support import error
 
 E4M3 = torch.float8_e4m3fn
 EXPERTS = "model.layers.0.mlp.experts"
@@ -68,10 +69,9 @@ def store_in_fp8(folder, module, layout, *, stacked=False):
     return values
 
 
-def freezing(cast):
+def frozen_experts():
     """A transform whose frozen FP8 weights are the two stacks."""
-    casts = dict.fromkeys([GATE_UP, DOWN], cast)
-    return mock.Mock(Transformed, _frozen_casts=lambda: casts)
+    return fp8fn.transform(hollow(qwen).requires_grad_(False), skip=["*self_attn", "lm_head"])
 
 
 @pytest.mark.parametrize("stacked", [False, True])
@@ -110,7 +110,7 @@ def test_stacks_that_transformers_transposes_are_transposed(tmp_path):
 def test_fp8_experts_load_with_their_scales_and_stay_in_fp8_if_frozen(layout, stacked, tmp_path):
     expected = store_in_fp8(tmp_path, module := qwen(), layout, stacked=stacked)
     params, _ = from_pretrained(module, tmp_path)
-    frozen, _ = from_pretrained(module, tmp_path, quantize=freezing(None))
+    frozen, _ = from_pretrained(module, tmp_path, quantize=frozen_experts())
     dithered, _ = from_pretrained(module, tmp_path, dither=True)
     for name, values in expected.items():
         assert torch.equal(params[name], values)
@@ -177,7 +177,7 @@ def test_mxfp4_is_refused_by_name(tmp_path):
 @every_rank(*MESHES[1:])
 def test_every_mesh_gets_the_same_experts_and_a_rank_reads_only_its_own(mesh, tmp_path):
     module, folder = qwen(), tmp_path / str(mesh.get_rank())
-    specs, by_rows = specs_on(mesh, params_of(module)), freezing(quantize_rows)
+    specs, by_rows = specs_on(mesh, params_of(module)), frozen_experts()
     assert_identical(
         from_seed(module, 3, specs, mesh)[0], shard(from_seed(hollow(qwen), 3)[0], specs, mesh)
     )
@@ -217,8 +217,23 @@ def test_every_mesh_gets_the_same_experts_and_a_rank_reads_only_its_own(mesh, tm
         assert sorted({int(key.split(".")[5]) for key in read if projection in key}) == mine
 
 
-def quantize_rows(stack):
-    return fp8fn.quantize(stack, block=(1, 1, -1))
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
+@every_rank({"dp": 2, "ep": 2})
+def test_parallelized_model_computes_with_fp8_experts_as_one_process_does(mesh, recipe, tmp_path):
+    module, folder = qwen().requires_grad_(False), tmp_path / str(mesh.get_rank())
+    store_in_fp8(folder, module, "tiles")
+    options = {"recipe": recipe, "skip": ["*self_attn", "lm_head"]}
+    single, model = fp8fn.transform(module, **options), parallelize(module, mesh, **options)
+    tokens = torch.randint(50, (4, 6))
+    whole, _ = from_pretrained(module, folder, quantize=single)
+    params, _ = from_pretrained(module, folder, model.specs, mesh, quantize=model)
+    apply = shard_map(
+        lambda params, tokens: model.apply(params, (), tokens).logits,
+        *(mesh, (model.specs, model.batch_spec), model.batch_spec),
+    )
+    expected = shard(single.apply(whole, (), tokens).logits, model.batch_spec, mesh)
+    assert error(apply(params, shard(tokens, model.batch_spec, mesh)), expected) < 1e-5
 
 
 @pytest.mark.slow
@@ -253,10 +268,15 @@ def experts_state(*experts, fill=1.0):
 
 
 def test_experts_scale_state_starts_empty_if_the_checkpoint_has_none(tmp_path):
-    checkpoint.save(tmp_path, {"state": {"q_proj": layer_state(fill=2.0)}})
-    like = {"state": {"q_proj": layer_state(), EXPERTS: experts_state(4)}}
-    expected = {"q_proj": layer_state(fill=2.0), EXPERTS: experts_state(4, fill=0.0)}
-    assert_identical(checkpoint.load(tmp_path, like), {"state": expected})
+    sizes = {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8, "num_experts": 4}
+    module = tiny("qwen2_moe", num_key_value_heads=1, **sizes)
+    old = {name: layer_state() for name, m in module.named_modules() if isinstance(m, nn.Linear)}
+    checkpoint.save(tmp_path, {"state": old})
+    like = fp8fn.transform(module, "delayed").init_state(history=16)
+    state = checkpoint.load(tmp_path, on_meta({"state": like}))["state"]
+    assert state.keys() == {*old, EXPERTS}
+    for name, scales in state.items():
+        assert_identical(scales, old.get(name) or experts_state(4, fill=0.0))
 
 
 def test_no_other_scale_state_may_be_missing(tmp_path):

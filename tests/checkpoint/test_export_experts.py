@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import fp8fn
 from fp8fn.checkpoint import export, from_pretrained
-from fp8fn.parallel import P, unshard
+from fp8fn.parallel import parallelize, unshard
 from tests.checkpoint.models import logits, params_of, reload, reload_dequantized, rounded, tiny
 from tests.checkpoint.trees import assert_identical, listing
 from tests.experts import FAMILIES, tiny_moe
@@ -130,6 +130,13 @@ def test_routers_bias_stays_in_fp32(format, tmp_path):
     assert_identical(reload(tmp_path).get_buffer(name), buffers[name])
 
 
+def test_module_form_is_exported_as_its_original(tmp_path):
+    module = tiny_moe()
+    converted = fp8fn.transform(module, "delayed").to_module()
+    kept = export(tmp_path, converted, params_of(converted), format="compressed-tensors")
+    assert_loads_as(tmp_path, module, "compressed-tensors", kept)
+
+
 def test_quantized_stack_is_exported_as_its_values(tmp_path):
     module, name = tiny_moe(), f"{EXPERTS}.down_proj"
     stack = fp8fn.quantize(module.get_parameter(name).detach(), block=(1, 1, -1))
@@ -165,7 +172,7 @@ def test_stacks_whose_scales_transformers_drops_are_refused_unless_skipped(
 @every_rank({"ep": 3})
 def test_sharded_experts_are_exported_as_the_whole_ones(mesh, tmp_path):
     module = wide("deepseek_v3")
-    specs = {name: P("ep") if x.ndim == 3 else P() for name, x in params_of(module).items()}
+    specs = parallelize(module, mesh).specs
     module.save_pretrained(tmp_path / "base")  # on the first rank
     torch.distributed.barrier()
     params = unshard(from_pretrained(module, tmp_path / "base", specs, mesh)[0], specs, mesh)
