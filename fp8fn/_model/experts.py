@@ -76,7 +76,13 @@ class Fp8Experts(Sowing):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         self.fp8_sow(top_k_index)
-        return self.fp8_route(hidden_states, top_k_index, top_k_weights).to(hidden_states.dtype)
+        y, config = self.fp8_route(hidden_states, top_k_index, top_k_weights), self.fp8_config
+        if config.layout.has_bias and self.fp8_fused():
+            # Here at the tokens' own rank, the bias gets a gradient that never was in FP8.
+            shares = top_k_weights.new_zeros((y.shape[0], config.number))
+            shares = shares.scatter_add(1, top_k_index, top_k_weights)
+            y = y + shares.to(y.dtype) @ self.fp8_last_bias().to(y.dtype)
+        return y.to(hidden_states.dtype)
 
     def extra_repr(self) -> str:
         recipe = self.fp8_config.recipe
@@ -92,9 +98,8 @@ class Fp8Experts(Sowing):
         layout = self.fp8_config.layout
         up, down = map(self.fp8_stack, layout.weights, self.fp8_parts())
         biases = [getattr(self, name) for name in layout.biases] or [None, None]
-        activation, watcher = self.fp8_activation, self.fp8_context.watcher
-        if activation is not None and watcher is None:
-            layers = Experts(number, up, down, biases[0], biases[1], activation.name)
+        if activation := self.fp8_fused():
+            layers = Experts(number, up, down, biases[0], activation.name)
             return apply_experts(Rows.of(x), layers, experts, weights)
 
         ids, order = experts.flatten().sort(stable=True)
@@ -104,7 +109,7 @@ class Fp8Experts(Sowing):
 
         def layer(part: int, x: Tensor, weight: Weight) -> Tensor:
             y, name = apply_grouped(Rows.of(x), weight, sizes, biases[part]), self.fp8_config.name
-            if watcher is None:
+            if (watcher := self.fp8_context.watcher) is None:
                 return y
             return watcher(name, x, weight.whole(), biases[part], y, part, sizes, len(experts))
 
@@ -113,6 +118,13 @@ class Fp8Experts(Sowing):
             y = self._apply_post_expert_norm(y, ids + first)  # type: ignore[operator]
         y = y.index_select(0, order.argsort()).view(*experts.shape, y.shape[1])
         return (y * weights.unsqueeze(-1)).sum(1).to(y.dtype)
+
+    def fp8_fused(self) -> Activation | None:
+        """The activation, if the layers are fused around it. Then `fp8_run` omits the last bias."""
+        return self.fp8_activation if self.fp8_context.watcher is None else None
+
+    def fp8_last_bias(self) -> Tensor:
+        return getattr(self, self.fp8_config.layout.biases[1])
 
     def fp8_parts(self) -> tuple[LayerInputs, ...]:
         return self.fp8_inputs.parts or (NO_INPUTS, NO_INPUTS)

@@ -90,13 +90,12 @@ def check_routing(where: str, x: Tensor, experts: Any, weights: Any) -> None:
 
 
 class Experts(NamedTuple):
-    """A `number` of experts: their layers and biases, and the name of their activation."""
+    """A `number` of experts: their layers, the first one's bias, and their activation."""
 
     number: int
     up: Weight
     down: Weight
     up_bias: Tensor | None = None
-    down_bias: Tensor | None = None
     activation: str = "swiglu"
 
 
@@ -110,13 +109,7 @@ def apply_experts(x: Rows, layers: Experts, experts: Tensor, weights: Tensor) ->
     )
     dtypes = x.values.dtype, None if bias is None else bias.dtype
     static = _Static(up, down, ACTIVATIONS[layers.activation], *dtypes)
-    y = _mlp(static, x, weights, layers.up, layers.down, bias, groups)
-    if layers.down_bias is None:
-        return y
-    shares = weights.new_zeros((weights.shape[0], layers.number)).scatter_add(
-        1, experts.long(), weights
-    )
-    return y + shares.to(y.dtype) @ layers.down_bias.to(y.dtype)
+    return _mlp(static, x, weights, layers.up, layers.down, bias, groups)
 
 
 class _Static(NamedTuple):

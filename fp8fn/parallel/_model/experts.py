@@ -7,6 +7,7 @@ from fp8fn._layers.weights import Stored, Weight
 from fp8fn._model.context import LayerInputs
 from fp8fn._model.experts import Fp8Experts, obstacle
 from fp8fn._model.huggingface.experts import experts_layout, find_experts, parent_of
+from fp8fn.parallel._comm.collectives import gather_over
 from fp8fn.parallel._comm.mesh import Axis, span
 from fp8fn.parallel._experts.dispatch import combine, send_tokens
 from fp8fn.parallel._experts.route import ShardedStack
@@ -27,6 +28,9 @@ class ShardedExperts(Fp8Experts):
         rows, routing = send_tokens(x, experts, weights, ep, config.number, config.recipe, False)
         own = span(config.number, ep.size, ep.rank)
         return combine(self.fp8_run(rows, routing.experts, routing.weights, *own), routing)
+
+    def fp8_last_bias(self) -> Tensor:
+        return gather_over(super().fp8_last_bias(), self.fp8_ep, 0, self.fp8_config.number)
 
     def fp8_stack(self, name: str, inputs: LayerInputs) -> Weight:
         values, bins, recipe, storage, casts = super().fp8_stack(name, inputs)
