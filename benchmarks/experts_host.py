@@ -33,7 +33,9 @@ def step_of(recipe: str | None, ep: int, compiled: bool) -> Callable[[], Any]:
     if recipe is None:
         if compiled:
             module.model.layers[0].compile()
-        return lambda: torch.autograd.grad(module(tokens, labels=tokens).loss, [*module.parameters()])
+        return lambda: torch.autograd.grad(
+            module(tokens, labels=tokens).loss, [*module.parameters()]
+        )
 
     def loss(params: Any, state: Any, tokens: torch.Tensor) -> torch.Tensor:
         return model.loss(params, state, tokens, labels=tokens)

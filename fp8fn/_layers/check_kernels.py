@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fp8fn._layers.grouped.check import grouped_errors
 from fp8fn._layers.plan import Plan, make_plan
 from fp8fn._layers.rms_norm import rms_norm
 from fp8fn._quantized import dequantize, quantize
@@ -52,6 +53,8 @@ _EAGER_NORM = _Reference("RMSNorm in plain torch", 2**-8)
 _SWIGLU = _Reference("SwiGLU and the cast in plain torch", 1e-2)
 # A GEMM rounds to bf16, and tensor cores sum with fewer bits than fp32 has.
 _PRODUCT = _Reference("the same FP8 values multiplied in fp64", 2**-7)
+# Between the experts' two layers, a last bit moves the odd value to its neighbour in FP8.
+_GROUPED = _Reference("the CPU's loop over groups", 2**-6)
 
 _Errors = Iterator[tuple[str, _Reference, float]]
 
@@ -59,9 +62,9 @@ _Errors = Iterator[tuple[str, _Reference, float]]
 def check_kernels(recipe: str | Recipe, device: torch.device | str) -> list[KernelCheck]:
     """Run each kernel that `recipe` gets on `device`, and compare it with its CPU reference.
 
-    That is the casts, the fused RMSNorm and SwiGLU, and the matmuls, and on a GPU attention, the
-    loss and the optimizer. The shapes are ragged, the tensors bf16 and fp32, and the casts meet
-    non-finite values too. On a GPU, the first call compiles the kernels.
+    That is the casts, the fused RMSNorm and SwiGLU, and the matmuls, and on a GPU experts,
+    attention, the loss and the optimizer. The shapes are ragged, the tensors bf16 and fp32, and the
+    casts meet non-finite values too. On a GPU, the first call compiles the kernels.
 
     >>> all(check.ok for check in check_kernels("rowwise", "cpu"))
     True
@@ -76,6 +79,10 @@ def check_kernels(recipe: str | Recipe, device: torch.device | str) -> list[Kern
             with context:
                 for kernel, against, error in _errors(plan, shape, dtype, device):
                     worst[kernel, against] = max(error, worst.get((kernel, against), 0.0))
+        if plan.target.triton:
+            worst |= {
+                (name, _GROUPED): error for name, error in grouped_errors(plan.recipe, device)
+            }
     checks = [
         KernelCheck(kernel, against.name, error, error <= against.tolerance)
         for (kernel, against), error in worst.items()
@@ -89,7 +96,7 @@ def _rounds(
     rounds = [(_RAGGED, torch.bfloat16, 0), (_ALIGNED, torch.float32, 0)]
     if not target.triton:
         return [(shape, dtype, contextlib.nullcontext()) for shape, dtype, _ in rounds]
-    from fp8fn.kernels.triton.launch import using_candidate  # only a GPU specs Triton
+    from fp8fn.kernels.triton.launch import using_candidate  # only a GPU needs Triton
 
     rounds += [(_WHOLE, torch.bfloat16, candidate) for candidate in (0, 1)]
     return [(shape, dtype, using_candidate(candidate)) for shape, dtype, candidate in rounds]

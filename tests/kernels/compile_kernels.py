@@ -10,6 +10,7 @@ program of its own, because a process that has Triton's interpreter on cannot co
 import argparse
 import collections
 import dataclasses
+import functools
 import re
 import subprocess
 import sys
@@ -39,6 +40,8 @@ REPRESENTATIVE = {
     "cast": "mxfp8 grad",
     "decoded_cast": "rowwise stored weight t",
     "gemm": "own blockwise forward",
+    "grouped_cast": "blockwise experts",
+    "grouped_gemm": "blockwise experts",
     "observe": "delayed observe",
     "rms_norm_cast": "delayed norm",
     "swiglu_cast": "blockwise swiglu",
@@ -70,6 +73,15 @@ def uses(recipe, target):
         a, b = (prepare(x, need, None)[0] for need in (product.a, product.b))
         return lambda: product(a, b, x.dtype)
 
+    def experts():
+        count, ids = 8, x.new_empty((4096, 2), dtype=torch.int64)
+        state = fp8fn.init_linear_state(experts=count, device="meta") if recipe.delayed else {}
+        stacks = [x.new_empty(count, n, 4096) for n in (8192, 4096)]
+        mlp = functools.partial(fp8fn.expert_mlp, experts=ids, recipe=recipe, state=[state] * 2)
+        y, pullback = torch.func.vjp(lambda *args: mlp(*args, weights=x[:, :2]), x, *stacks)
+        pullback(y)
+
+    yield "experts", experts
     yield "forward", multiply(forward)
     yield "input", lambda: prepare(x, forward.a, to_weight.b, bins)
     yield "grad", lambda: prepare(x, to_input.a, to_weight.a, bins)
@@ -107,7 +119,7 @@ def launches(sm, everything):
                 call()
             for (one, *_), _ in run.call_args_list:
                 if everything or REPRESENTATIVE.get(one.name) == f"{name} {use}":
-                    found.setdefault(one.key, (f"{name} {use}", one))
+                    found.setdefault(one.key if everything else one.name, (f"{name} {use}", one))
     assert everything or len(found) == len(REPRESENTATIVE)
     return found.values()
 
@@ -130,14 +142,19 @@ def faults(one, tile, sm):
         return sum(n for name, n in used.items() if re.match(pattern, name))
 
     per_thread = tile.rows * tile.cols // (32 * tile.warps)
-    is_gemm, is_cast = one.name == "gemm", one.name.endswith("cast")
-    outputs = sum(len(sink.sides) for sink in one.args[1][0].matrices) if is_cast else 2 * is_gemm
+    is_gemm, is_cast = one.name.endswith("gemm"), one.name.endswith("cast")
+    outputs = 2 * is_gemm
+    if one.name == "grouped_cast":
+        outputs = len(one.args[1])
+    elif is_cast:
+        outputs = sum(len(sink.sides) for sink in one.args[1][0].matrices)
+    in_fp8 = is_gemm and (one.name == "gemm" or one.args[0].scale is not None)
     wrong = {
         "spills": count("STL|LDL") > 0,
         "too much shared memory": compiled.metadata.shared > 1024 * SHARED_KIB[sm],
         "narrow loads": count(r"LDG(STS)?\..*128") < (1 if is_gemm else per_thread // 16),
         "narrow stores": count(r"STG\..*128") < outputs * per_thread // 16,
-        "no FP8 tensor cores": is_gemm and (count(FP8_MMA[sm]) == 0 or count("H.?MMA|UTCH") > 0),
+        "no FP8 tensor cores": in_fp8 and (count(FP8_MMA[sm]) == 0 or count("H.?MMA|UTCH") > 0),
         "no native conversion": is_cast and sm >= 90 and not count(r"F2FP\.SATFINITE\.E.M.\.F32"),
     }
     return [name for name, found in wrong.items() if found], used.total() / per_thread

@@ -118,4 +118,4 @@ def test_each_candidate_compiles_well_for_each_architecture():
     )
     builds = done.stdout.splitlines()
     assert [build for build in builds if not build.endswith(": ok")] == []
-    assert (done.returncode, len(builds)) == (0, 4 * (7 * 2 + 2))
+    assert (done.returncode, len(builds)) == (0, 4 * (9 * 2 + 2))

@@ -90,14 +90,15 @@ def grouped_amax_kernel(
     x: Value, results: Value, TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr
 ) -> None:
     group, top, left, last, _ = _locate(x, TILE_ROWS, TILE_COLS)
-    if top < last:
-        r, c = (top + tl.arange(0, TILE_ROWS))[:, None], (left + tl.arange(0, TILE_COLS))[None, :]
-        tile, place = _load(x, group, r, c, last), (top, left, x.rows, x.cols, 0)
-        for i in tl.static_range(tl.constexpr(results.__len__())):
-            at, _, exists, _ = tiles.grid_of(results[i].span, place, TILE_ROWS, TILE_COLS)
-            at = results[i].span.amax + group * results[i].scale.group + at
-            amax = tiles.block_amax(tile, at.shape[0], at.shape[1])
-            tl.atomic_max(at, amax, mask=exists, sem="relaxed")
+    if top >= last:
+        return
+    r, c = (top + tl.arange(0, TILE_ROWS))[:, None], (left + tl.arange(0, TILE_COLS))[None, :]
+    tile, place = _load(x, group, r, c, last), (top, left, x.rows, x.cols, 0)
+    for i in tl.static_range(tl.constexpr(results.__len__())):
+        at, _, exists, _ = tiles.grid_of(results[i].span, place, TILE_ROWS, TILE_COLS)
+        at = results[i].span.amax + group * results[i].scale.group + at
+        amax = tiles.block_amax(tile, at.shape[0], at.shape[1])
+        tl.atomic_max(at, amax, mask=exists, sem="relaxed")
 
 
 @triton.jit
@@ -106,24 +107,25 @@ def grouped_cast_kernel(
     TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     group, top, left, last, end = _locate(x, TILE_ROWS, TILE_COLS)
-    if top < end:
-        r, c = (top + tl.arange(0, TILE_ROWS))[:, None], (left + tl.arange(0, TILE_COLS))[None, :]
-        tile, place = _load(x, group, r, c, last), (top, left, x.rows, x.cols, 0)
-        for i in tl.static_range(tl.constexpr(results.__len__())):
-            at, _, exists, _ = tiles.grid_of(results[i].span, place, TILE_ROWS, TILE_COLS)
-            at += group * results[i].scale.group
-            if not results[i].REPEATS:
-                if results[i].span.amax is None:
-                    amax = tiles.block_amax(tile, at.shape[0], at.shape[1])
-                else:
-                    amax = tl.load(results[i].span.amax + at, mask=exists, other=0)
-                scale, multiplier = tiles.choose(amax, fmt)
-                if bins is not None:
-                    scale, multiplier = tiles.overrule(scale, tiles.highest_bin(bins + group * 256))
-                multiplier = tiles.spread_over(multiplier, TILE_ROWS, TILE_COLS)
-                byte = tiles.encode(tile, multiplier, fmt, bins is not None)
-            tl.store(_address(results[i].data, group, r, c), byte, (r < x.rows) & (c < x.cols))
-            tl.store(results[i].scale.at + at, scale, mask=exists)  # a block's tiles all agree
+    if top >= end:  # behind the last group
+        return
+    r, c = (top + tl.arange(0, TILE_ROWS))[:, None], (left + tl.arange(0, TILE_COLS))[None, :]
+    tile, place = _load(x, group, r, c, last), (top, left, x.rows, x.cols, 0)
+    for i in tl.static_range(tl.constexpr(results.__len__())):
+        at, _, exists, _ = tiles.grid_of(results[i].span, place, TILE_ROWS, TILE_COLS)
+        at += group * results[i].scale.group
+        if not results[i].REPEATS:
+            if results[i].span.amax is None:
+                amax = tiles.block_amax(tile, at.shape[0], at.shape[1])
+            else:
+                amax = tl.load(results[i].span.amax + at, mask=exists, other=0)
+            scale, multiplier = tiles.choose(amax, fmt)
+            if bins is not None:
+                scale, multiplier = tiles.overrule(scale, tiles.highest_bin(bins + group * 256))
+            multiplier = tiles.spread_over(multiplier, TILE_ROWS, TILE_COLS)
+            byte = tiles.encode(tile, multiplier, fmt, bins is not None)
+        tl.store(_address(results[i].data, group, r, c), byte, (r < x.rows) & (c < x.cols))
+        tl.store(results[i].scale.at + at, scale, mask=exists)  # a block's tiles all agree
 
 
 def strided(x: Tensor, block: Block = ()) -> Strided:

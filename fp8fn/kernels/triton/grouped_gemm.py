@@ -58,24 +58,25 @@ def grouped_gemm_kernel(
         first = tl.multiple_of(tl.load(groups.starts + group), 128)
         last = tl.load(groups.ends + group)
 
-    if top < height:
-        r, c = (top + tl.arange(0, TILE_ROWS))[:, None], (left + tl.arange(0, TILE_COLS))[None, :]
-        of_a = a.data.at + group * a.data.group + r * a.data.row
-        of_b = b.data.at + group * b.data.group + c * b.data.row
-        run = tl.arange(0, STEP).to(tl.int64)
-        total = tl.zeros((TILE_ROWS, TILE_COLS), tl.float32)
-        for k in tl.range(first, last, STEP, num_stages=_STAGES):
-            along, under = (k + run)[None, :], (k + run)[:, None]
-            x = tl.load(of_a + along * a.data.col, (r < a.rows) & (along < depth), other=0.0)
-            y = tl.load(of_b + under * b.data.col, (c < b.rows) & (under < depth), other=0.0)
-            if a.scale is None:
-                total = tl.dot(x, y, total, input_precision="ieee")
-            else:
-                of_x = _scales(a, group, top, k, TILE_ROWS)
-                of_y = _scales(b, group, left, k, TILE_COLS)
-                total += tl.dot(x, y) * (of_x[:, None] * of_y[None, :])
-        at = out.at + group * out.group + r * out.row + c
-        tl.store(at, total.to(out.at.dtype.element_ty), mask=(r < a.rows) & (c < b.rows))
+    if top >= height:  # behind the last group
+        return
+    r, c = (top + tl.arange(0, TILE_ROWS))[:, None], (left + tl.arange(0, TILE_COLS))[None, :]
+    of_a = a.data.at + group * a.data.group + r * a.data.row
+    of_b = b.data.at + group * b.data.group + c * b.data.row
+    run = tl.arange(0, STEP).to(tl.int64)
+    total = tl.zeros((TILE_ROWS, TILE_COLS), tl.float32)
+    for k in tl.range(first, last, STEP, num_stages=_STAGES):
+        along, under = (k + run)[None, :], (k + run)[:, None]
+        x = tl.load(of_a + along * a.data.col, (r < a.rows) & (along < depth), other=0.0)
+        y = tl.load(of_b + under * b.data.col, (c < b.rows) & (under < depth), other=0.0)
+        if a.scale is None:
+            total = tl.dot(x, y, total, input_precision="ieee")
+        else:
+            of_x = _scales(a, group, top, k, TILE_ROWS)
+            of_y = _scales(b, group, left, k, TILE_COLS)
+            total += tl.dot(x, y) * (of_x[:, None] * of_y[None, :])
+    at = out.at + group * out.group + r * out.row + c
+    tl.store(at, total.to(out.at.dtype.element_ty), mask=(r < a.rows) & (c < b.rows))
 
 
 def matmul(
