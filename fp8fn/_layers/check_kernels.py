@@ -79,7 +79,7 @@ def check_kernels(recipe: str | Recipe, device: torch.device | str) -> list[Kern
             with context:
                 for kernel, against, error in _errors(plan, shape, dtype, device):
                     worst[kernel, against] = max(error, worst.get((kernel, against), 0.0))
-        if plan.target.triton:
+        if plan.target.triton and device.type == "cuda":
             worst |= {
                 (name, _GROUPED): error for name, error in grouped_errors(plan.recipe, device)
             }

@@ -57,6 +57,8 @@ def over_tiles(scale: Tensor) -> Tensor:
 def amax(tiles: Tensor) -> Tensor:
     """The largest magnitude of each block as an fp32 grid. A NaN wins."""
     inside = tuple(range(1, tiles.ndim, 2))
+    if tiles.is_cpu and tiles.itemsize == 2:  # their bits compare four times as fast
+        return (tiles.view(torch.int16) & 0x7FFF).amax(inside).view(tiles.dtype).float()
     # Two reductions are cheaper than writing out the magnitudes.
     return torch.maximum(tiles.amax(inside), -tiles.amin(inside)).abs().float()
 

@@ -28,6 +28,13 @@ def test_each_group_gets_the_arithmetic_of_its_recipe(recipe):
     assert max(map(error, grad_weight, expected[2])) < 1e-6
 
 
+def test_a_cpus_bf16_matmul_is_as_exact_as_its_result():
+    x, weight, grad, sizes = problem([32, 64, 0, 5], dtype=torch.bfloat16)
+    expected = by_group(functools.partial(oracle.linear, recipe="mxfp8"), x, weight, grad, sizes)
+    for a, b in zip(grouped_and_grads(x, weight, grad, sizes, "mxfp8"), expected, strict=True):
+        torch.testing.assert_close(a, b.bfloat16(), rtol=2**-7, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_it_gives_what_linear_gives_for_any_blocks_and_layout(dtype, transposed):

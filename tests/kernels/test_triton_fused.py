@@ -128,7 +128,7 @@ def test_each_candidate_matches_its_reference_on_values_that_are_not_finite(
         monkeypatch.setattr(targets, "_detect", lambda device: targets.nvidia(sm))
         monkeypatch.setattr(F, "scaled_mm", Gemm(sm))
     checks = check_kernels(recipe, device)
-    assert len(checks) == 14 + (recipe != "delayed") + (device.type == "cuda")
+    assert len(checks) == 14 + (recipe != "delayed") + 3 * (device.type == "cuda")
     assert [check for check in checks if not check.ok] == []
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fp8fn
+from fp8fn._layers.grouped import check
 from fp8fn.kernels import targets
 from tests.grouped.support import grouped_and_grads, mlp_and_grads, mlp_problem, problem, state_for
 from tests.kernels.support import RUNS_FP8_KERNELS
@@ -22,13 +23,13 @@ SIZES = [3, 0, 131]
 def compare(device):
     """Checks that `f` gives the same by kernels as group by group."""
 
-    def check(f, *tensors, sm=90, tolerance=TOLERANCE):
+    def same(f, *tensors, sm=90, tolerance=TOLERANCE):
         expected = f(*tensors)
         with targets.assume(targets.nvidia(sm) if device.type == "cpu" else None):
             actual = f(*(x.to(device) for x in tensors))
         assert_same(actual, expected, tolerance)
 
-    return check
+    return same
 
 
 @pytest.mark.parametrize(
@@ -132,6 +133,14 @@ def test_the_vendor_finds_each_groups_scales(compare, monkeypatch, sm, recipe):
     run = functools.partial(grouped_and_grads, recipe=recipe)
     compare(run, *problem([131, 0, 126], k=160, n=32, dtype=torch.bfloat16), sm=sm, tolerance=1e-3)
     assert calls == [recipe == "mxfp8"] * 3
+
+
+def test_the_check_of_a_machine_passes_on_right_kernels(device, monkeypatch):
+    monkeypatch.setattr(check, "_WIDTH", 32)
+    with targets.assume(targets.nvidia(89) if device.type == "cpu" else None):
+        errors = dict(check.grouped_errors(fp8fn.Recipe.named("blockwise"), device))
+    assert list(errors) == ["grouped matmuls", "experts"]
+    assert max(errors.values()) < 2**-8
 
 
 def test_a_gpu_without_grouped_kernels_says_so():

@@ -1,4 +1,4 @@
-"""The fp32 matmul for AMD CPUs with AVX-512, where oneDNN is faster than torch's own MKL."""
+"""What a CPU multiplies fastest. On AMD's with AVX-512, oneDNN beats torch's own MKL in fp32."""
 
 import torch
 from torch import Tensor
@@ -13,6 +13,16 @@ _PREFERS_ONEDNN = (
 
 # On a Zen 4, oneDNN took 0.75 to 0.9 of the time from this size on, and no less below it.
 _SMALLEST_SIDE = 256
+
+
+_HAS_BF16 = torch.backends.mkldnn.is_available() and any(
+    torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16")
+)
+
+
+def has_bf16(x: Tensor) -> bool:
+    """Whether `x` is on a CPU with instructions for bf16 matmuls. Without, they are very slow."""
+    return _HAS_BF16 and x.is_cpu
 
 
 def suits_onednn(a: Tensor, b: Tensor) -> bool:

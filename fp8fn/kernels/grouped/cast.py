@@ -10,6 +10,7 @@ from fp8fn.kernels import blocks, ops
 from fp8fn.kernels.blocks import Block
 from fp8fn.kernels.cast import specs
 from fp8fn.kernels.cast.specs import Casts, Operand, OperandSpec, cast_spec
+from fp8fn.kernels.gemm import cpu
 from fp8fn.kernels.grouped import reference
 from fp8fn.kernels.grouped.groups import Groups, gather_rows
 from fp8fn.kernels.grouped.reference import transposed
@@ -95,14 +96,18 @@ def _empty(
     *stack, rows, cols = x.shape
     count = groups[0].shape[0] if groups else stack[0]
     rows, results = rows if index is None else index.shape[0], []
-    for side in specs.parse(spec).sides[0]:
-        dtype, extent = side.cast.dtype if side.stored else torch.float32, side.cast.block[0]
+    for side in (how := specs.parse(spec)).sides[0]:
+        narrow = x.dtype == torch.bfloat16 and side.cast.power_of_two and cpu.has_bf16(x)
+        dtype = side.cast.dtype if side.stored else x.dtype if narrow else torch.float32
+        extent = side.cast.block[0]
         down, across = blocks.grid((rows, cols), side.cast.block)
         if groups and extent != 1:  # each group may end in a short block
             down = count if extent == -1 else down + count
         shape = (cols, rows) if side.column_major else (rows, cols)
         data = x.new_empty((*stack, *shape), dtype=dtype)
-        scale = x.new_empty((*stack, down, across), dtype=torch.float32)
+        scale = (x.new_empty if how.triton else x.new_ones)(
+            (*stack, down, across), dtype=torch.float32
+        )
         results += [data.mT if side.column_major else data, scale]
     return results if bins is None else [*results, x.new_empty(count, dtype=torch.float32)]
 

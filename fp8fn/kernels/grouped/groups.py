@@ -34,10 +34,6 @@ class Groups(NamedTuple):
     sources: Tensor
     places: Tensor
 
-    def spans(self) -> list[tuple[int, int, int]]:
-        """Each group's start, size and end. On a GPU, this waits for the device."""
-        return list(zip(*torch.stack([self.starts, self.sizes, self.ends]).tolist(), strict=True))
-
 
 def _room(rows: int, count: int, padded: bool) -> int:
     return (rows // TILE + count) * TILE if padded else rows

@@ -1,32 +1,48 @@
 """The dense casts and matmul, group by group: the kernels' specification, and the CPU's code.
 
 A *stack* [E, R, C] has the grids of its matrices as [E, down, across]. A grouped matrix [P, C] has
-its groups' grids one below the other.
+its groups' grids one below the other. Here it has no padding.
 """
 
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from fp8fn.kernels import blocks, ops
 from fp8fn.kernels.blocks import Block
 from fp8fn.kernels.cast import emulation
 from fp8fn.kernels.cast.specs import Operand, Side
+from fp8fn.kernels.formats import FP32_MANTISSA, wide
+from fp8fn.kernels.gemm import cpu
 from fp8fn.kernels.grouped.groups import Groups
 
+_AT_ONCE = 2**18  # elements of small groups that are cast together
 
-def members(x: Operand, block: Block, groups: Groups | None) -> Iterator[Operand]:
-    """Each group's part of a stack, or of a grouped matrix, where it includes the padding."""
-    if x.data.ndim == 3:
-        for g, data in enumerate(x.data):
-            yield Operand(data, None if x.scale is None else x.scale[g])
-        return
-    assert groups is not None
-    top = 0
-    for start, _, end in groups.spans():
-        count = 0 if x.scale is None else blocks.grid([end - start], block[:1])[0]
-        yield Operand(x.data[start:end], None if x.scale is None else x.scale[top : top + count])
-        top += count
+
+def _split(x: Operand, block: Block, sizes: Sequence[int]) -> Iterator[Operand]:
+    """A matrix and its grid, in runs of rows."""
+    if x.scale is None:
+        return map(Operand, x.data.split(list(sizes)))
+    counts = [blocks.grid([size], block[:1])[0] for size in sizes]
+    return map(Operand, x.data.split(list(sizes)), x.scale[: sum(counts)].split(counts))
+
+
+def _members(x: Operand, block: Block, sizes: Sequence[int]) -> Iterator[Operand]:
+    if x.data.ndim == 2:
+        return _split(x, block, sizes)
+    return map(Operand, x.data) if x.scale is None else map(Operand, x.data, x.scale)
+
+
+def _merged(sizes: Sequence[int], extent: int, width: int) -> list[int]:
+    """The sizes of runs of groups, between which a block ends anyway."""
+    runs: list[int] = []
+    for size in sizes:
+        if runs and extent > 0 and runs[-1] % extent == 0 and (runs[-1] + size) * width <= _AT_ONCE:
+            runs[-1] += size
+        else:
+            runs.append(size)
+    return runs
 
 
 def cast(
@@ -35,58 +51,65 @@ def cast(
     index: Tensor | None,
     groups: Groups | None,
     bins: Tensor | None,
-    results: Sequence[tuple[Side, Operand]],
+    outputs: Sequence[tuple[Side, Operand]],
     amax: Tensor | None,
 ) -> None:
-    """Fill `results`, and `amax` [E] if it is given."""
-    targets = [members(result, side.cast.block, groups) for side, result in results]
-    kinds = dict.fromkeys(side.cast for side, _ in results)
-    for g, (values, *parts) in enumerate(
-        zip(_values(x, block, index, groups), *targets, strict=True)
-    ):
-        for kind in kinds:
-            pairs = zip(results, parts, strict=True)
-            forms = [(side.stored, part) for (side, _), part in pairs if side.cast == kind]
-            state = None if bins is None else bins[g]
-            datas, scale, found = emulation.cast(values, kind, [f for f, _ in forms], state, None)
-            for data, (_, part) in zip(datas, forms, strict=True):
-                part.data.copy_(data)
-                assert part.scale is not None
-                part.scale.copy_(scale)
+    """Fill `outputs`, and `amax` [E] if it is given."""
+    values = x.data
+    if x.scale is not None:
+        values = emulation.decode(values, x.scale, (1,) * (values.ndim - 2) + block)
+    sizes = groups.sizes.tolist() if groups else [values.shape[1]] * len(values)
+    values = values.flatten(0, -2) if index is None else values.index_select(0, index)
+    for kind in dict.fromkeys(side.cast for side, _ in outputs if sizes):
+        runs = _merged(sizes, kind.block[0], values.shape[1])
+        forms = [side.stored for side, _ in outputs if side.cast == kind]
+        targets = [
+            _split(Operand(data.flatten(0, -2), scale.flatten(0, -2)), kind.block, runs)
+            for side, (data, scale, _) in outputs
+            if side.cast == kind and scale is not None
+        ]
+        for g, (rows, *parts) in enumerate(zip(values.split(runs), *targets, strict=True)):
+            datas, scale, found = emulation.cast(
+                rows, kind, forms, None if bins is None else bins[g], None
+            )
+            for data, (target, grid, _) in zip(datas, parts, strict=True):
+                target.copy_(data)
+                grid.copy_(scale)
             if amax is not None:
                 amax[g] = found.reshape(())
-
-
-def _values(
-    x: Operand, block: Block, index: Tensor | None, groups: Groups | None
-) -> Iterator[Tensor]:
-    if groups is None:
-        yield from (emulation.values_of(member, block) for member in members(x, block, None))
-        return
-    values = emulation.values_of(x, block)
-    for start, size, end in groups.spans():
-        own = slice(start, start + size)
-        rows = values[own] if index is None else values.index_select(0, index[own])
-        yield blocks.pad_to(rows, (end - start, rows.shape[1]))
 
 
 def matmul(
     a: Operand, block_a: Block, b: Operand, block_b: Block, groups: Groups | None, out: Tensor
 ) -> None:
     """Fill `out` with each group's A times the transpose of its B."""
-    if b.data.ndim == 2:  # the transposes of two grouped matrices
-        sides = [
-            map(transposed, members(transposed(x), block[::-1], groups))
-            for x, block in ((a, block_a), (b, block_b))
-        ]
-    else:
-        sides = [members(a, block_a, groups), members(b, block_b, None)]  # type: ignore[list-item]
-    for left, right, (part, *_) in zip(*sides, members(Operand(out), (), groups), strict=True):
-        if left.data.numel() and right.data.numel():
-            x, y = emulation.values_of(left, block_a), emulation.values_of(right, block_b)
-            part.copy_(ops.multiply(x, y))
-        else:
+    sizes = groups.sizes.tolist() if groups else []
+    if out.numel() == 0:
+        return
+    narrow = (
+        out.dtype == torch.bfloat16 and cpu.has_bf16(out) and all(map(_is_exact_in_bf16, (a, b)))
+    )
+    sides = [
+        _members(x, block, sizes)
+        if b.data.ndim == 3
+        else map(transposed, _members(transposed(x), block[::-1], sizes))
+        for x, block in ((a, block_a), (b, block_b))
+    ]
+    for left, right, (part, *_) in zip(*sides, _members(Operand(out), (), sizes), strict=True):
+        if not (left.data.numel() and right.data.numel()):
             part.zero_()
+            continue
+        x, y = emulation.values_of(left, block_a), emulation.values_of(right, block_b)
+        if narrow:  # which sums in fp32 too
+            torch.mm(x.bfloat16(), y.bfloat16().mT, out=part)
+        else:
+            part.copy_(ops.multiply(x.to(wide(x.dtype)), y.to(wide(y.dtype))))
+
+
+def _is_exact_in_bf16(x: Operand) -> bool:
+    if x.scale is None:
+        return x.data.dtype == torch.bfloat16
+    return not (x.scale.view(torch.int32) & FP32_MANTISSA).any()
 
 
 def transposed(x: Operand) -> Operand:
