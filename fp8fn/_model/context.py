@@ -27,7 +27,7 @@ class Context:
         compiles: whether blocks may run compiled.
         sequence: under sequence parallelism, an empty tensor that is as long as the whole sequence.
         total: on a mesh, the sum over the ranks that hold other tokens.
-        mask: where sequences are sharded, 0 for those of this rank's tokens that are padding.
+        mask: if the attention mask does not say so, 0 for this rank's tokens that are padding.
         sown: the call fills it with what the `Sowing` modules of these names sowed.
     """
 
@@ -70,6 +70,10 @@ class Converted(nn.Module):
 
     fp8_context: Context = NO_CONTEXT
     fp8_inputs: LayerInputs = NO_INPUTS
+
+    def fp8_reads_sizes(self) -> bool:
+        """Whether its forward takes shapes from a tensor's values."""
+        return False
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _blank, (_ancestry(type(self)),), self.__getstate__()

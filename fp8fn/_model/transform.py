@@ -225,11 +225,22 @@ class Transformed:
         return self._loss(run, target, NO_CONTEXT)
 
     def apply_with_load(
-        self, params: Params, state: Any, buffers: Buffers, /, *args: Any, **kwargs: Any
+        self,
+        params: Params,
+        state: Any,
+        buffers: Buffers,
+        /,
+        *args: Any,
+        load_mask: Tensor | None = None,
+        **kwargs: Any,
     ) -> tuple[Any, Load]:
-        """What `apply` gives with these buffers, and the `Load` of the model's experts."""
+        """What `apply` gives with these buffers, and the `Load` of the model's experts.
+
+        The load leaves out the tokens where `load_mask` [batch, length] is 0. By default that is
+        the `attention_mask`, which packed sequences do not have.
+        """
         run = functools.partial(self._apply, params, state, buffers, args, kwargs)
-        return self._with_load(run, check_params(params, self._shapes), args, kwargs)
+        return self._with_load(run, check_params(params, self._shapes), load_mask, args, kwargs)
 
     def loss_with_load(
         self,
@@ -241,6 +252,7 @@ class Transformed:
         labels: Tensor | None = None,
         shift_labels: Tensor | None = None,
         ignore_index: int = IGNORED,
+        load_mask: Tensor | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Load]:
         """The cross-entropy that `loss` gives with these buffers, and the `Load`.
@@ -254,7 +266,7 @@ class Transformed:
         kwargs = kwargs | {"output_router_logits": False} if self._balanced else kwargs
         run = functools.partial(self._apply, params, state, buffers, args, kwargs)
         loss = functools.partial(self._loss, run, ids)
-        return self._with_load(loss, check_params(params, self._shapes), args, kwargs)
+        return self._with_load(loss, check_params(params, self._shapes), load_mask, args, kwargs)
 
     def balance(
         self, buffers: Buffers, counts: Mapping[str, Tensor], rate: float | Tensor = 1e-3
@@ -337,11 +349,11 @@ class Transformed:
         return {key: cast for key, cast in self._table.storable().items() if key in self.frozen}
 
     def _with_load(
-        self, f: Callable[[Context], Any], device: torch.device, args: Any, kwargs: Any
+        self, f: Callable[[Context], Any], device: torch.device, mask: Any, args: Any, kwargs: Any
     ) -> tuple[Any, Load]:
         sown: dict[str, Any] = dict.fromkeys([*self._table.experts, *self._balanced], ())
-        result = f(Context(sown=sown))
-        context = self._with_tokens(NO_CONTEXT, args, kwargs)
+        result = f(Context(mask=mask, sown=sown))
+        context = self._with_tokens(Context(mask=mask), args, kwargs)
         mask = token_mask(context, args, kwargs)
         counts = count_tokens(sown, self._table.experts, mask, context.total, device)
         terms = [term for name in self._balanced for term in sown[name]]

@@ -17,7 +17,7 @@ from fp8fn._model.huggingface import adapters, context_parallel
 from fp8fn._model.huggingface.loss import LossLabels, as_loss_function, has_loss_function
 from fp8fn._model.huggingface.modules import disable_cache
 from fp8fn._model.layer_table import Inputs
-from fp8fn._model.load import attention_mask
+from fp8fn._model.load import token_mask
 from fp8fn._model.selection import Globs, Recipes, Selection, select
 from fp8fn._model.transform import State, Tensors, Transformed
 from fp8fn._names import join_name
@@ -227,9 +227,9 @@ class Parallelized(Transformed):
     def _with_tokens(self, context: Context, args: Any, kwargs: Any) -> Context:
         if not (self._table.experts or self._balanced):
             return context
-        axes, mask = self._token_axes + [self._tp] * self._plan.sequence_parallel, None
+        axes, mask = self._token_axes + [self._tp] * self._plan.sequence_parallel, context.mask
         if self._cp.size > 1 or self._plan.sequence_parallel:
-            given, x = attention_mask(args, kwargs), context_parallel.first_input(args, kwargs)
+            given, x = token_mask(context, args, kwargs), context_parallel.first_input(args, kwargs)
             mask = (
                 torch.ones(x.shape[:2], dtype=torch.int64, device=x.device)
                 if given is None
