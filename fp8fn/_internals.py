@@ -255,6 +255,11 @@ def promise(condition: Any) -> None:
     torch._check(condition)
 
 
+def capturing_sizes(f: Callable[P, R]) -> Callable[P, R]:
+    """The compiled `f`, in which `tolist` of a tensor of integers does not end the graph."""
+    return torch._dynamo.config.patch(capture_scalar_outputs=True)(f)
+
+
 def check_on_device(condition: Tensor, message: str) -> None:
     """Raise unless `condition` holds, without waiting for a GPU or breaking a compiled graph."""
     torch._assert_async(condition, message)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8fn._autodiff.remat import has_cache, remat_call
-from fp8fn._internals import is_transformed
+from fp8fn._internals import capturing_sizes, is_transformed
 from fp8fn._layers.memo import Memo
 from fp8fn._model.context import Converted, Sowing, bind, harvest, mix_in
 
@@ -78,11 +78,12 @@ class Compiled(Converted):
 
 def compile_blocks(blocks: Iterable[nn.Module]) -> None:
     """Make these blocks run compiled. Those that are alike share a graph."""
-    by_class: dict[type, _CompiledForward] = {}
+    by_kind: dict[tuple[type, bool], _CompiledForward] = {}
     for block in blocks:
-        if (cls := type(block)) not in by_class:
-            by_class[cls] = _CompiledForward()
-        mix_in(block, Compiled, fp8_compiled=by_class[cls])
+        reads_sizes = any(isinstance(m, Converted) and m.fp8_reads_sizes() for m in block.modules())
+        if (kind := (type(block), reads_sizes)) not in by_kind:
+            by_kind[kind] = _CompiledForward(reads_sizes)
+        mix_in(block, Compiled, fp8_compiled=by_kind[kind])
 
 
 class _CompiledForward:
@@ -93,9 +94,10 @@ class _CompiledForward:
 
     __slots__ = ("run",)
 
-    def __init__(self) -> None:
+    def __init__(self, reads_sizes: bool = False) -> None:
         code = _run.__code__.replace(co_name=f"block_{next(_numbers)}")
-        self.run = torch.compile(types.FunctionType(code, globals()))
+        run = torch.compile(types.FunctionType(code, globals()))
+        self.run = capturing_sizes(run) if reads_sizes else run
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()

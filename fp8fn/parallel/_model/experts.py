@@ -21,6 +21,9 @@ class ShardedExperts(Fp8Experts):
     fp8_dp: Axis
     fp8_shards: dict[str, tuple[int, int]]
 
+    def fp8_reads_sizes(self) -> bool:
+        return self.fp8_ep.size > 1
+
     def fp8_route(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         config, ep = self.fp8_config, self.fp8_ep
         if ep.size == 1:
