@@ -35,6 +35,11 @@ class Batch(NamedTuple):
         return {"use_cache": False, **packing}
 
     @property
+    def in_use(self) -> Tensor:
+        """Whether each token is at or before a label that counts, which padding never is."""
+        return (self.labels != IGNORED).flip(1).cumsum(1).flip(1) > 0
+
+    @property
     def counted(self) -> int:
         """The number of labels that count."""
         return int((self.labels != IGNORED).sum())

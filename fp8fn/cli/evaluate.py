@@ -41,7 +41,8 @@ class Evaluator:
         loss, total, count = make_loss(model, chunked=self.chunked), 0.0, 0
         for part in self._job.batches.held_out(math.ceil(options.batch_size / options.accumulate)):
             if part.counted:
-                total += float(loss(weights, now.state, my_share(model, part))) * part.counted
+                mean, _ = loss(weights, now.state, now.biases, my_share(model, part))
+                total += float(mean) * part.counted
                 count += part.counted
         return total / max(count, 1)
 
@@ -51,11 +52,12 @@ class Evaluator:
         options, source, batches = self._job.options, self._job.source, self._job.batches
         generator, mesh = torch.Generator().manual_seed(options.seed), self._model.mesh
         tokens, weights = list(batches.prompt()), now.weights
+        given = weights, now.state, self._model.buffers | dict(now.biases)
         ends = _end_tokens(source) if batches.is_chat else set()
         for _ in range(source.sample_length):
             context = torch.tensor([tokens[-options.seq_len :]], device=mesh.device_type)
             with autocast(context):
-                shard = self._model.apply(weights, now.state, context, use_cache=False).logits
+                shard = self._model.apply_with_buffers(*given, context, use_cache=False)[0].logits
             last = parallel.unshard_sequence(shard, mesh["cp"], context.shape[1])[0, -1]
             logits = parallel.unshard(last, P("tp"), mesh).float().cpu()
             probabilities = (logits / _TEMPERATURE).softmax(-1)
@@ -76,7 +78,7 @@ def _end_tokens(source: Any) -> set[int]:
 def _can_chunk_loss(model: Parallelized, weights: dict[str, Any]) -> bool:
     tokens = torch.tensor([[1, 2, 3, 4]])
     try:
-        make_loss(model)(weights, {}, my_share(model, Batch(tokens, tokens, None)))
+        make_loss(model)(weights, {}, {}, my_share(model, Batch(tokens, tokens, None)))
     except NotImplementedError:
         return False
     return True
@@ -100,11 +102,13 @@ def _sees_second_token(model: Parallelized, now: Training, *, position: int, pac
     labels[0, position] = 1
     positions = torch.tensor([[0, 1, 0, 1]]) if packed else None
     unchunked, params = make_loss(model, chunked=False), for_compute(now.params)
+    frozen = dict(now.frozen)
 
     def loss(tokens: Tensor) -> float:
         batch = my_share(model, Batch(tokens, labels, positions))
         # Under vjp, so that a model that torch.func refuses is found out here.
-        return float(torch.func.vjp(lambda p: unchunked({**p, **now.frozen}, {}, batch), params)[0])
+        value, *_ = torch.func.vjp(lambda p: unchunked(p | frozen, {}, {}, batch)[0], params)
+        return float(value)
 
     first, second = loss(tokens), loss(tokens.index_fill(1, torch.tensor(1), 5))
     return abs(first - second) > 1e-4 * abs(first)

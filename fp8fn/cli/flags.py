@@ -1,5 +1,6 @@
 """What several commands' flags have in common."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import CallbackParam, Option
@@ -50,8 +51,14 @@ def seed_option(help: str, default: str | bool = True) -> Any:
 
 def model_option(also: str = "") -> Any:
     return Option(
-        help=f"A Hugging Face id or folder{also}.", show_default="a small new Llama on bytes"
+        help=f"A Hugging Face id or folder, or a config.json for a new model{also}.",
+        show_default="a small new Llama on bytes",
     )
+
+
+def names_config(model: str) -> bool:
+    """Whether --model is the config of a new model. A folder always stands for its weights."""
+    return model.endswith(".json") and not Path(model).is_dir()
 
 
 def check_recipes(*names: str) -> None:

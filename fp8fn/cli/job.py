@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fp8fn import optim, parallel
+from fp8fn._model.huggingface.experts import find_experts
 from fp8fn.cli import UserError, as_user_error, models, runs
 from fp8fn.cli.data import load_batches
 from fp8fn.cli.options import DEFAULT_STEPS, Options, flag_of
@@ -36,6 +37,10 @@ class Job:
         if options.out is not None:
             runs.check_free(options.out, resume=options.resume)
         self.options, self.source = options, _source(options)
+        if options.ep > 1 and not find_experts(self.source.module):
+            raise UserError(
+                f"--ep shards stacked experts, and {self.source.name} has none. Use --dp."
+            )
         with as_user_error(f"the mesh does not fit {self.source.name}. "):
             parallel.check_mesh(self.source.module, plan=None, **options.mesh)
         settings = {name: getattr(options, name) for name in DATA_FLAGS}

@@ -22,6 +22,7 @@ from fp8fn.cli.adapters import Adapters, choose_targets
 from fp8fn.cli.origin import Origin
 
 RECORD = "fp8fn-model.json"
+BYTES = {f"<0x{byte:02X}>": byte for byte in range(256)}  # as a vocabulary
 
 Tensors = dict[str, Tensor]
 
@@ -157,7 +158,7 @@ class LanguageModel:
         }
 
     def decode(self, tokens: list[int]) -> str:
-        if self.is_pretrained:
+        if not self.reads_bytes:
             return self.tokenizer.decode(tokens)
         return bytes(tokens).decode(errors="replace")  # the tokenizer gives up on one bad byte
 
@@ -184,6 +185,11 @@ class LanguageModel:
     @property
     def config(self) -> Any:
         return base_of(self.module).config
+
+    @property
+    def reads_bytes(self) -> bool:
+        """Whether it is a new model that came without a tokenizer."""
+        return not self.is_pretrained and self.tokenizer.get_vocab() == BYTES
 
     @property
     def context(self) -> int | None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from rich.progress import MofNCompleteColumn, Progress
 
-from fp8fn.cli import UserError, ranks, resume, runs, usage
+from fp8fn.cli import UserError, balancing, ranks, resume, runs, usage
 from fp8fn.cli.console import console, say
 from fp8fn.cli.evaluate import Evaluator
 from fp8fn.cli.health import MOST_SKIPPED, Health, is_finite
@@ -84,17 +84,19 @@ class Loop:
         self.number, self.held_out_loss = self.number + 1, None
         _seed(options.seed, self.number)
         began = time.perf_counter()
-        self.now, *results = self.step(self.now, batch)
-        loss, norm = torch.stack(results).tolist()  # the step's one wait for the GPU
+        self.now, results = self.step(self.now, batch)
+        values = torch.stack([*results.values()]).tolist()  # the step's one wait for the GPU
+        figures = dict(zip(results, values, strict=True))
+        loss, norm = figures["loss"], figures["grad_norm"]
         used = self._usage.of_step(batch, time.perf_counter() - began)
         skipped, rate = not is_finite(loss, norm), float(self.job.rate(torch.tensor(self._updates)))
-        figures = {"loss": loss, "grad_norm": norm, **used, "lr": rate, "skipped": skipped}
+        figures |= {**used, "lr": rate, "skipped": skipped}
         is_due = options.eval_every and self.number % options.eval_every == 0
         if is_due or (self._validates and self.number == self.job.steps):
             figures |= self._validate()
         self.log.write(self.number, figures)
         self._judge(loss, norm)
-        return f"loss {loss:.4f}, {usage.describe(used)}"
+        return ", ".join([f"loss {loss:.4f}", *balancing.describe(figures), usage.describe(used)])
 
     def _validate(self) -> dict[str, float]:
         self.held_out_loss = self.evaluator.held_out_loss(self.now)

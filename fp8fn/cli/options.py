@@ -70,7 +70,7 @@ class Options:
         float | None,
         Option(
             help="Learning rate after warm-up.",
-            show_default="3e-3, or 1e-4 with --model, or 2e-4 with --lora",
+            show_default="3e-3, or 1e-4 for a pretrained --model, or 2e-4 with --lora",
         ),
     ] = None
     schedule: Annotated[
@@ -87,6 +87,7 @@ class Options:
     remat: Annotated[bool, _switch("remat", "Recompute each block in backward.")] = False
     accumulate: Annotated[int, count("Microbatches to split each batch into.")] = 1
     dp: Annotated[int | None, count("Ranks that split the batch and the parameters.", "1")] = None
+    ep: Annotated[int, count("Ranks that split the batch and the experts.")] = 1
     tp: Annotated[int, count("Ranks that split each layer.")] = 1
     cp: Annotated[int, count("Ranks that split each sequence.")] = 1
     fp8_ring: Annotated[bool, _switch("fp8-ring", "With --cp, send keys and values in FP8.")] = (
@@ -109,21 +110,23 @@ class Options:
     @property
     def rate(self) -> float:
         """The learning rate."""
-        usual = 3e-3 if self.model is None else 2e-4 if self.lora else 1e-4
+        is_new = self.model is None or flags.names_config(self.model)
+        usual = 3e-3 if is_new else 2e-4 if self.lora else 1e-4
         return usual if self.lr is None else self.lr
 
     @property
     def mesh(self) -> dict[str, int]:
         """The sizes of the axes. Under torchrun, "dp" by default takes the ranks that are left."""
-        left = int(os.environ.get("WORLD_SIZE", "1")) // (self.cp * self.tp)
-        return {"dp": self.dp or max(left, 1), "cp": self.cp, "tp": self.tp}
+        left = int(os.environ.get("WORLD_SIZE", "1")) // (self.ep * self.cp * self.tp)
+        experts = {"ep": self.ep} if self.ep > 1 else {}
+        return {"dp": self.dp or max(left, 1), **experts, "cp": self.cp, "tp": self.tp}
 
     def stored(self) -> dict[str, Any]:
         """What the run's folder keeps, as JSON that means the same in any working directory."""
         values: dict[str, Any] = dataclasses.asdict(self) | self.mesh
         for name in ("data", "eval_data"):
             values[name] = [absolute(path) for path in values[name] or ()] or None
-        if self.model is not None and Path(self.model).is_dir():
+        if self.model is not None and (Path(self.model).is_dir() or flags.names_config(self.model)):
             values["model"] = str(Path(self.model).absolute())
         return {name: x for name, x in values.items() if name not in ("config", "out", "resume")}
 
@@ -152,14 +155,15 @@ class Options:
     def _check_mesh(self) -> None:
         dp, ranks = self.mesh["dp"], math.prod(self.mesh.values())
         if ranks != int(os.environ.get("WORLD_SIZE", ranks)):
+            mesh = " ".join(f"--{axis} {size}" for axis, size in self.mesh.items())
             raise UserError(
-                f"--dp {dp} --cp {self.cp} --tp {self.tp} needs {ranks} ranks, but the job has "
-                f"{os.environ['WORLD_SIZE']}."
+                f"{mesh} needs {ranks} ranks, but the job has {os.environ['WORLD_SIZE']}."
             )
-        if self.accumulate * dp > self.batch_size:
+        if (parts := self.accumulate * dp * self.ep) > self.batch_size:
+            axes = f"--dp {dp}" + f" --ep {self.ep}" * (self.ep > 1)
             raise UserError(
-                f"--accumulate {self.accumulate} and --dp {dp} split each batch into "
-                f"{self.accumulate * dp} parts, but --batch-size is only {self.batch_size}."
+                f"--accumulate {self.accumulate} and {axes} split each batch into {parts} parts, "
+                f"but --batch-size is only {self.batch_size}."
             )
         if self.fp8_ring and self.cp == 1:
             raise UserError("--fp8-ring needs --cp of 2 or more. Without that, there is no ring.")

@@ -11,7 +11,7 @@ from torch import Tensor
 import fp8fn
 from fp8fn import checkpoint, optim
 from fp8fn.checkpoint import _manifest
-from fp8fn.cli import UserError, models, runs
+from fp8fn.cli import UserError, balancing, models, runs
 from fp8fn.cli.console import say
 from fp8fn.cli.job import CHECKSUM, DATA_FLAGS, Job
 from fp8fn.cli.options import flag_of
@@ -42,6 +42,11 @@ def read_weights(job: Job, model: Parallelized) -> tuple[dict[str, Tensor], dict
     return params, for_compute(weights)
 
 
+def moving_biases(job: Job, model: Parallelized) -> dict[str, Tensor]:
+    """`Training.biases`, from the model's buffers. Adapters could not carry a change of them."""
+    return {} if job.options.lora else balancing.biases_in(model, model.buffers)
+
+
 def _specs(model: Parallelized, optimizer: optim.Optimizer, tree: dict[str, Any]) -> dict[str, Any]:
     specs = specs_of(model, tree["params"])
     return dict.fromkeys(tree, P()) | {"params": specs, "opt_state": optimizer.specs(specs)}
@@ -66,7 +71,7 @@ def save(folder: Path, job: Job, step: Step, now: Training, number: int) -> None
     """Every rank writes its shards."""
     options, model, path = job.options, step.model, runs.checkpoint_path(folder, number)
     tree = {"params": now.params, "state": now.state, "opt_state": now.opt_state}
-    tree["buffers"] = job.source.persistent(model.buffers)
+    tree["buffers"] = job.source.persistent(model.buffers | dict(now.biases))
     metadata = {"step": number, "lr": options.rate, "steps": job.steps, "data": job.data_settings()}
     metadata |= {n: getattr(options, n) for n in ("recipe", "skip", "optimizer", *_SHAPE_THE_RATE)}
     checkpoint.save(path, tree, _specs(model, step.optimizer, tree), model.mesh, metadata=metadata)
@@ -98,7 +103,7 @@ def restore(
         if not same_scales:
             say("Weights and optimizer state are kept, and scale state starts fresh.")
         now = Training(tree["params"], tree.get("state", fresh), tree["opt_state"], frozen)
-        return now, metadata["step"]
+        return now._replace(biases=moving_biases(job, model)), metadata["step"]
 
     restored = runs.load_newest(folder, load)
     if restored is None:

@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import fp8fn
 from fp8fn import parallel
-from fp8fn.cli import UserError, as_user_error, evaluate, ranks, resume, runs
+from fp8fn.cli import UserError, as_user_error, balancing, evaluate, ranks, resume, runs
 from fp8fn.cli.console import say
 from fp8fn.cli.health import Health
 from fp8fn.cli.job import Job
@@ -64,7 +64,9 @@ def _run_rank(job: Job, mesh: DeviceMesh, stop: Stop) -> int:
     def start() -> tuple[Training, int]:
         params, frozen = resume.read_weights(job, model)
         state = model.init_state(device=mesh.device_type)
-        now = Training(params, state, optimizer.init(params), frozen)
+        now = Training(
+            params, state, optimizer.init(params), frozen, resume.moving_biases(job, model)
+        )
         evaluate.check_causal(job, model, now)
         return now, 0
 
@@ -72,6 +74,8 @@ def _run_rank(job: Job, mesh: DeviceMesh, stop: Stop) -> int:
     with contextlib.ExitStack() as stack:
         folder, log = _open_folder(options, stack)
         now, done = fresh or resume.restore(folder, job, model, optimizer) or start()
+        if balancing.has_routers(model):
+            say(balancing.summary(model, balancing.biases_in(model, {**now.params, **now.biases})))
         health = Health()
         for figures in ranks.on_first(lambda: _prepare_folder(job, folder, log, done)):
             health.add(*figures)

@@ -5,6 +5,7 @@ import sys
 
 import torch
 
+from fp8fn._model.huggingface.experts import find_experts, top_k
 from fp8fn._model.linear import is_linear
 from fp8fn._recipe import MATMULS
 from fp8fn.cli.batches import Batch
@@ -54,17 +55,25 @@ def _seconds_at_peak(source: LanguageModel, model: Parallelized, gpu: GPU) -> tu
 
     Each matmul is held against the peak of its own format, so FP8 does not flatter the share.
     """
-    config, per_token = source.config.get_text_config(), 0.0
-    for name, layer in source.module.named_modules():
+    config, module, per_token = source.config.get_text_config(), source.module, 0.0
+    experts = find_experts(module)
+    for name, layer in module.named_modules():
         if is_linear(layer):
-            recipe = model.recipes.get(name)
-            for matmul in MATMULS[: 3 if layer.weight.requires_grad else 2]:
-                in_fp8 = getattr(recipe, matmul, None) and gpu.fp8_flops
-                per_token += 2 * layer.weight.numel() / (in_fp8 or gpu.bf16_flops)
-    for name, param in source.module.named_parameters():
-        if param.ndim == 3 and "expert" in name:
-            active = param[0].numel() * getattr(config, "num_experts_per_tok", 1)
-            per_token += (6 if param.requires_grad else 4) * active / gpu.bf16_flops
+            weights, share = [layer.weight], 1.0
+        else:  # a token meets only its own experts
+            weights = [x for x in layer.parameters(recurse=False) if x.ndim == 3]
+            if not weights or not (name in experts or "expert" in name):
+                continue
+            own = (
+                top_k(module, name)
+                if name in experts
+                else getattr(config, "num_experts_per_tok", 1)
+            )
+            share = own / len(weights[0])
+        for weight in weights:
+            for matmul in MATMULS[: 3 if weight.requires_grad else 2]:
+                in_fp8 = getattr(model.recipes.get(name), matmul, None) and gpu.fp8_flops
+                per_token += 2 * share * weight.numel() / (in_fp8 or gpu.bf16_flops)
     heads = getattr(config, "num_attention_heads", 0)
     width = heads * (getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1))
     return per_token, 12 * config.num_hidden_layers * width / gpu.bf16_flops

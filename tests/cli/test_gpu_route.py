@@ -30,8 +30,8 @@ def test_a_tiny_model_has_the_losses_of_the_cpu_route(recipe, monkeypatch):
         now = step.Training(params, state, optimizer.init(params))
         run, found = step.Step(model, optimizer), []
         for positions in (None, packed, None):
-            now, loss, _ = run(now, Batch(tokens[:, :-1], tokens[:, 1:], positions))
-            found.append(float(loss))
+            now, figures = run(now, Batch(tokens[:, :-1], tokens[:, 1:], positions))
+            found.append(float(figures["loss"]))
         return found
 
     expected = losses()

@@ -89,7 +89,7 @@ def test_packed_records_have_the_loss_of_each_on_its_own():
         F.cross_entropy(module(x[None, :-1]).logits[0], x[1:], reduction="none")
         for x in map(torch.tensor, documents)
     ]
-    loss = step.make_loss(model)(*model.init(), step.my_share(model, batch))
+    loss, _ = step.make_loss(model)(*model.init(), {}, step.my_share(model, batch))
     assert_same(loss, torch.cat(alone).mean(), TOLERANCE)
 
 
@@ -129,11 +129,11 @@ def test_non_finite_step_harms_neither_parameters_nor_state():
     model = parallel.parallelize(module, parallel.make_mesh(dp=1), "delayed")
     run, (params, state) = step.Step(model, optimizer, accumulate=2), model.init()
     good, bad = torch.tensor([[1, 2, 3]] * 2), torch.tensor([[4, 5, 6], [4, 7, 6]])
-    now, _, _ = run(step.Training(params, state, optimizer.init(params)), Batch(good, good))
+    now, _ = run(step.Training(params, state, optimizer.init(params)), Batch(good, good))
     before = copy.deepcopy(now[:3])
-    after, loss, _ = run(now, Batch(bad, bad))
+    after, figures = run(now, Batch(bad, bad))
     assert now.updates == after.updates == 1
-    assert loss.isnan()
+    assert figures["loss"].isnan()
     assert_same(after[:3], before)
 
 

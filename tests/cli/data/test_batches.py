@@ -95,7 +95,7 @@ def test_packed_records_have_the_loss_of_each_on_its_own():
         F.cross_entropy(module(x[None, :-1]).logits[0], x[1:], reduction="none")
         for x in map(torch.tensor, documents[:3])
     ]
-    loss = step.make_loss(model)(*model.init(), step.my_share(model, batch))
+    loss, _ = step.make_loss(model)(*model.init(), {}, step.my_share(model, batch))
     assert_same(loss, torch.cat(alone).mean(), 1e-5)
 
 
