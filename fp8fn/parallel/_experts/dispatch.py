@@ -212,7 +212,8 @@ def _out(x: Tensor, way: Itinerary, cast: Cast | None) -> tuple[Tensor, Tensor |
 
 def _back(y: Tensor, way: Itinerary) -> Tensor:
     """The rows in the order in which they left."""
-    y = y if way.arrivals is None else y.index_select(0, way.arrivals)
+    # gloo's thread may hold what it sent a while longer, and must not hold the graph with it.
+    y = y.detach() if way.arrivals is None else y.index_select(0, way.arrivals)
     return wire.start_uneven(y, way.axis, way.received, way.sent)()
 
 
