@@ -23,7 +23,7 @@ from fp8fn._recipe import Recipe, quantizes, resolve
 Globs = str | Iterable[str]
 Recipes = str | Recipe | Mapping[str, str | Recipe]
 
-ADAPTER, _ROUTER = "an adapter", "a router"
+ADAPTER, ROUTER = "an adapter", "a router"
 
 
 class Selected(NamedTuple):
@@ -111,7 +111,7 @@ def _recipes(
     """Each layer's recipe, and the adapters and routers that no glob names by themselves."""
     added = adapter_modules(module)
     routers = [name for owner in find_experts(module) for name in routers_of(module, owner)]
-    apart = {name: _ROUTER for name in routers if name in layers}
+    apart = {name: ROUTER for name in routers if name in layers}
     apart |= {name: ADAPTER for name, layer in layers.items() if layer in added}
     if not isinstance(recipe, Mapping):
         return dict.fromkeys(layers, resolve(recipe)), apart

@@ -5,6 +5,8 @@ import statistics
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from fp8fn._recipe import Recipe
 from fp8fn._state import LINEAR_TENSORS
 from fp8fn.kernels.formats import Cast
@@ -52,18 +54,21 @@ class Limits:
         for record in (record for record in records if record["calls"]):
             if not math.isfinite(record["amax"]):
                 return math.inf
-            ratios.append(10 ** ((self.min_snr - record["snr"]) / 20))
-            leeway = _GRADIENT_LEEWAY if record["tensor"] == "grad_output" else 1
-            ratios.append(record["flushed"] / (leeway * self.max_flushed))
+            ratios.append(float(self.of_cast(record["tensor"], record["snr"], record["flushed"])))
         return max((ratio for ratio in ratios if not math.isnan(ratio)), default=0.0)
 
-    def choose(self, own: Recipe, records: Mapping[Recipe, list[Record]]) -> Recipe:
-        """The recipe that a layer needs, given its records under its own and under others."""
-        now = self.excess(records[own])
-        if now <= 1:
+    def of_cast(self, tensor: str, snr: Any, flushed: Any) -> Any:
+        """The `excess` of one cast's figures, which may be arrays."""
+        leeway = _GRADIENT_LEEWAY if tensor == "grad_output" else 1
+        return np.fmax(10 ** ((self.min_snr - snr) / 20), flushed / (leeway * self.max_flushed))
+
+    def choose(self, own: Recipe, records: Mapping[Recipe, list[list[Record]]]) -> Recipe:
+        """The recipe that a module needs, given its layers' records under its own and others."""
+        excess = {recipe: max(map(self.excess, layers)) for recipe, layers in records.items()}
+        if excess[own] <= 1:
             return own
-        goal = min(1, _CLEARLY_BETTER * now)
-        good = (r for r in records if is_remedy(r, own) and self.excess(records[r]) <= goal)
+        goal = min(1, _CLEARLY_BETTER * excess[own])
+        good = (r for r in records if is_remedy(r, own) and excess[r] <= goal)
         return next(good, Recipe.named("none"))
 
 

@@ -1,7 +1,6 @@
 """The casts that a recipe makes of a tensor, and what each of them loses."""
 
-import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -33,88 +32,107 @@ def casts_of(recipe: Recipe, tensor: str) -> dict[str, Cast | None]:
     return casts
 
 
-class Matrix:
-    """A matrix in fp32, with the statistics that all its casts share."""
+class Stack:
+    """Matrices [B, R, C] in fp32, with the statistics that all their casts share.
 
-    def __init__(self, x: Tensor) -> None:
-        self.values = x.detach().reshape(-1, x.shape[-1]).float().contiguous()
-        self.amax = largest(self.values)
-        self.nonzero = int(self.values.count_nonzero())
-        self.energy = _energy(self.values, self.amax)
-
-
-def largest(x: Tensor) -> float:
-    """The largest magnitude. A NaN wins."""
-    return abs(float(torch.maximum(x.amax(), -x.amin())))
-
-
-def squares(x: Tensor, size: float) -> tuple[Tensor, float]:
-    """`x**2` as a tensor times a factor, which keeps values near `size` from overflowing fp32."""
-    size = max(size, MIN_SCALE)
-    return (x / size).square_(), size * size
-
-
-def _energy(x: Tensor, size: float) -> float:
-    squared, factor = squares(x, size)
-    return float(squared.sum()) * factor
-
-
-def _ties(scaled: Tensor, form: Format) -> int:
-    """How many magnitudes lie exactly between two normal values of the format."""
-    half = 2 ** (22 - form.mantissa_bits)
-    halfway = scaled.view(torch.int32) & (2 * half - 1) == half
-    return int((halfway & (scaled >= form.min_normal) & (scaled < form.max)).count_nonzero())
-
-
-@dataclass(eq=False)
-class CastStats:
-    """What one cast has lost, over all calls of a layer. Without a cast, nothing is lost.
-
-    Bin b of `histogram` counts the values whose magnitude over their scale is from 2^(b - 127) to
-    twice that. Zeros are not counted.
+    They belong to the `experts` of a layer. A linear layer counts as the one expert 0.
+    In `finite`, a matrix that is not finite is all zeros, so that no cast counts it.
     """
 
-    cast: Cast | None
-    scale: float = 0.0
-    nonzero: int = 0
-    flushed: int = 0
-    clipped: int = 0
-    ties: int = 0
-    signal: float = 0.0
-    noise: float = 0.0
-    histogram: Any = field(default_factory=lambda: np.zeros(BINS, dtype=np.int64))
+    def __init__(self, x: Tensor, experts: Sequence[int] = (0,)) -> None:
+        self.experts = list(experts)
+        self.values = self.finite = x.detach().float().contiguous()
+        self.amax = largest(self.values)
+        if not self.amax.isfinite().all():
+            self.finite = self.values.where(self.amax.isfinite()[:, None, None], 0)
+        self.nonzero = _count(self.finite)
+        self.energy = _energy(self.finite, self.amax)
 
-    def add(self, matrix: Matrix, bins: Tensor | None) -> Tensor | None:
-        """Count one more tensor. Returns its rounding error, if it is finite and is cast."""
-        if self.cast is None or not math.isfinite(matrix.amax):
+
+def largest(x: Tensor) -> Tensor:
+    """The largest magnitude of each matrix. A NaN wins."""
+    return torch.maximum(x.amax((1, 2)), -x.amin((1, 2))).abs()
+
+
+def squares(x: Tensor, sizes: Tensor) -> tuple[Tensor, Any]:
+    """`x**2` as matrices times factors, which keep values near `sizes` from overflowing fp32."""
+    sizes = sizes.clamp_min(MIN_SCALE).nan_to_num(1, 1)
+    return (x / sizes[:, None, None]).square_(), on_host(sizes) ** 2
+
+
+def on_host(x: Tensor) -> Any:
+    return x.cpu().double().numpy()
+
+
+def _energy(x: Tensor, sizes: Tensor) -> Any:
+    squared, factors = squares(x, sizes)
+    return on_host(squared.sum((1, 2))) * factors
+
+
+def _count(x: Tensor) -> Any:
+    """The nonzero values of each matrix. With dims, `count_nonzero` is ten times as slow."""
+    return on_host(torch.stack([matrix.count_nonzero() for matrix in x.unbind()]))
+
+
+def _is_tie(scaled: Tensor, form: Format) -> Tensor:
+    """Which magnitudes lie exactly between two normal values of the format."""
+    half = 2 ** (22 - form.mantissa_bits)
+    halfway = scaled.view(torch.int32) & (2 * half - 1) == half
+    return halfway & (scaled >= form.min_normal) & (scaled < form.max)
+
+
+class CastStats:
+    """What one cast has lost in each expert, over all calls. Without a cast, nothing is lost.
+
+    Bin b of `histogram` counts the values of all experts whose magnitude over their scale is from
+    2^(b - 127) to twice that. Zeros are not counted.
+    """
+
+    def __init__(self, cast: Cast | None, experts: int) -> None:
+        self.cast, self.histogram = cast, np.zeros(BINS, dtype=np.int64)
+        self.nonzero, self.flushed, self.clipped, self.ties = np.zeros((4, experts))
+        self.scale, self.signal, self.noise = np.zeros((3, experts))
+
+    def add(self, stack: Stack, bins: Tensor | None) -> Tensor | None:
+        """Count more matrices, each with scales of its own. Returns their rounding error."""
+        if self.cast is None:
             return None
-        x, cast = matrix.values, self.cast
-        (rounded,), scale, amax = emulation.cast(x, cast, [False], bins, None)
-        self.scale = max(self.scale, float(scale.max()))
-        self.nonzero += matrix.nonzero
-        self.flushed += matrix.nonzero - int(rounded.count_nonzero())
+        x, at, form = stack.finite, stack.experts, FORMATS[self.cast.dtype]
+        cast = Cast(self.cast.dtype, (1, *self.cast.block), self.cast.power_of_two)
+        bins = None if bins is None else bins.reshape(-1, 1, 1, BINS)[at]
+        (rounded,), scale, _ = emulation.cast(x, cast, [False], bins, None)
+        self.scale[at] = np.maximum(self.scale[at], on_host(scale.amax((1, 2))))
+        self.nonzero[at] += stack.nonzero
+        self.flushed[at] += stack.nonzero - _count(rounded)
 
         scaled = (blocks.tile(x, cast.block) / blocks.over_tiles(scale)).abs_()
-        top = FORMATS[cast.dtype].max
-        if bins is not None and float(amax) > top * float(scale):  # only a state's scale can clip
-            self.clipped += int((scaled > top).sum())
-        self.ties += _ties(scaled, FORMATS[cast.dtype])
+        if bins is not None:  # only a state's scale can clip
+            self.clipped[at] += _count(scaled > form.max)
+        self.ties[at] += _count(_is_tie(scaled, form))
         exponents = scaled.view(torch.int32).bitwise_right_shift_(23).to(torch.uint8)
         counts = exponents.flatten().bincount(minlength=BINS).cpu().numpy()
-        counts[0] -= scaled.numel() - matrix.nonzero
+        counts[0] -= scaled.numel() - int(stack.nonzero.sum())
         self.histogram += counts
 
         error = rounded.sub_(x)
-        self.signal += matrix.energy
-        self.noise += _energy(error, matrix.amax)
+        self.signal[at] += stack.energy
+        self.noise[at] += _energy(error, stack.amax)
         return error
 
-    def figures(self) -> dict[str, Any]:
-        """The scale, the three shares and the signal-to-noise ratio in dB."""
+    def shares(self, counts: Any) -> Any:
+        return counts / np.maximum(self.nonzero, 1)
+
+    def snrs(self) -> Any:
+        """Each expert's signal-to-noise ratio in dB."""
+        ratios = np.full_like(self.noise, np.inf)
+        return 10 * np.log10(np.divide(self.signal, self.noise, out=ratios, where=self.noise > 0))
+
+    def figures(self, experts: slice = slice(None)) -> dict[str, Any]:
+        """The scale, the three shares and the ratio, each for the worst of these experts."""
         return {
-            "scale": self.scale if self.cast else None,
-            "flushed": self.flushed / max(self.nonzero, 1),
-            "clipped": self.clipped / max(self.nonzero, 1),
-            "ties": self.ties / max(self.nonzero, 1),
-            "snr": 10 * math.log10(self.signal / self.noise) if self.noise else math.inf,
+            "scale": float(self.scale[experts].max()) if self.cast else None,
+            "flushed": float(self.shares(self.flushed)[experts].max()),
+            "clipped": float(self.shares(self.clipped)[experts].max()),
+            "ties": float(self.shares(self.ties)[experts].max()),
+            "snr": float(self.snrs()[experts].min()),
         }

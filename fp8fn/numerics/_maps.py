@@ -14,7 +14,7 @@ from fp8fn._recipe import Recipe, resolve
 from fp8fn._state import LINEAR_TENSORS
 from fp8fn.kernels.formats import FORMATS
 from fp8fn.numerics._advice import loss_noise
-from fp8fn.numerics._casts import CastStats, Matrix
+from fp8fn.numerics._casts import CastStats, Stack
 from fp8fn.numerics._grid import Grid, cover_cells, draw_cells
 from fp8fn.numerics._layer import LayerStats
 from fp8fn.numerics._report import Report, recipe_label
@@ -103,9 +103,11 @@ def plot_magnitudes(
         measured, title = _find(source, layer, chosen), f"{display_name(layer)}: {tensor}"
     else:
         measured, title = _measure(source, layer, tensor, chosen), f"{list(source.shape)}"
-    amax = measured.amax[tensor]
-    if measured.calls[tensor]:
+    amax, seen = measured.amax[tensor].max(), measured.calls[tensor].any()
+    if seen:
         title += f", amax {amax:.3g}"
+    if measured.experts:
+        title += f"\nThe values of all {measured.experts} experts, and the figures of the worst"
 
     chosen = chosen or list(measured.recipes)
     figure = new_figure("plot_magnitudes", 8, 1.1 + 1.5 * len(chosen))
@@ -116,9 +118,9 @@ def plot_magnitudes(
     for axes, recipe, by_matmul in zip(panels, chosen, casts, strict=True):
         axes.set_title(literal(recipe_label(recipe)), loc="left", fontsize="medium")
         axes.set(xlim=span, ylabel="values")
-        if not measured.calls[tensor] or not 0 < amax < math.inf:
+        if not seen or not 0 < amax < math.inf:
             state = "is all zeros" if amax == 0 else "is not finite"
-            say(axes, f"The tensor {state if measured.calls[tensor] else 'did not occur'}.")
+            say(axes, f"The tensor {state if seen else 'did not occur'}.")
         else:
             _draw_histograms(axes, by_matmul, span)
     panels[-1].set_xlabel("log2 of magnitude / scale")
@@ -150,7 +152,7 @@ def _measure(x: Tensor, name: str | None, tensor: str, recipes: Sequence[Recipe]
     if x.numel() == 0:
         raise ValueError("plot_magnitudes: the tensor has no values.")
     layer = LayerStats(recipes or [Recipe.named("tensorwise"), Recipe.named("rowwise")])
-    layer.add(tensor, Matrix(x if x.ndim else x[None]))
+    layer.add(tensor, Stack(x.reshape(1, -1, x.shape[-1] if x.ndim else 1)))
     return layer
 
 
@@ -168,7 +170,7 @@ def _draw_histograms(axes: Any, by_matmul: dict[str, CastStats], span: tuple[int
         label = " and ".join(matmul for matmul, other in by_matmul.items() if other is stats)
         label += "\n{snr:.1f} dB, {flushed:.1%} flushed, {clipped:.1%} clipped".format(**figures)
         edges = np.arange(len(counts) + 1) + span[0]
-        edges = edges if stats.clipped else edges.clip(max=top)  # the range ends inside a bin
+        edges = edges if stats.clipped.any() else edges.clip(max=top)  # the range ends inside a bin
         axes.stairs(counts, edges, label=label, linewidth=1.5)
     zero = normal - form.mantissa_bits - 1  # half of the least subnormal
     zones = {

@@ -1,20 +1,24 @@
 """One forward and backward pass, in which every converted layer is measured."""
 
 import contextlib
-import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fp8fn._internals import torch_pytree
+from fp8fn._layers.grouped.linear import grouped_linear
+from fp8fn._layers.grouped.mlp import LAYERS
 from fp8fn._layers.linear import linear
 from fp8fn._model.audit import Audit
 from fp8fn._model.context import Context
-from fp8fn._model.huggingface.modules import is_conv1d
+from fp8fn._model.huggingface.experts import top_k
+from fp8fn._model.selection import ROUTER
 from fp8fn._model.transform import Transformed
+from fp8fn._names import join_name
 from fp8fn._quantized import Quantized, extents
 from fp8fn._recipe import Recipe, resolve
 from fp8fn.kernels.formats import Cast
@@ -58,11 +62,16 @@ def report(
     """
     _check(model, params, loss)
     compared = _compared(compare)
-    layers = {name: _layer(model, params, name, compared) for name in model.layers}
+    modules = {name: _parts(model, name) for name in model.layers}
+    layers = {
+        label: _layer(model, params, name, part, compared)
+        for name, parts in modules.items()
+        for part, label in parts.items()
+    }
     leaves = torch_pytree.tree_leaves(dict(params))
     gpus = list({x.device for x in leaves if isinstance(x, Tensor) and x.is_cuda})
     with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
-        recorder = _Recorder(layers, state, isolate)
+        recorder = _Recorder(model, layers, state, isolate)
         constants = {k: p.detach() if isinstance(p, Tensor) else p for k, p in params.items()}
         # Not `apply`, whose first call would take the measuring for a misuse of the weights. This
         # audit watches no weights, and only refuses torch's checkpoint as `apply` does.
@@ -72,9 +81,10 @@ def report(
         value = _loss(result, loss)
         del result
         recorder.backward(value)
-    skipped = list(model._selection.left_out)
+    skipped = [name for name, why in model._selection.left_out.items() if why != ROUTER]
+    names = {name: list(parts.values()) for name, parts in modules.items()}
     culprit = recorder.first_non_finite
-    found = Report(float(value.detach()), layers, skipped, compared, recorder.tokens, culprit)
+    found = Report(value.item(), layers, names, skipped, compared, recorder.tokens, culprit)
     if warning := found._tie_warning():
         warnings.warn(f"report: {warning}", stacklevel=2)
     return found
@@ -83,27 +93,46 @@ def report(
 class _Recorder:
     """Backward is taken for a zero that is added to each output, so no weight gets a gradient."""
 
-    def __init__(self, layers: dict[str, LayerStats], state: Any, isolated: bool) -> None:
-        self._layers, self._state, self._isolated = layers, state, isolated
+    def __init__(
+        self, model: Transformed, layers: dict[str, LayerStats], state: Any, isolated: bool
+    ) -> None:
+        self._model, self._layers, self._state, self._isolated = model, layers, state, isolated
         self._zero = torch.zeros((), device="cpu", requires_grad=True)
         self.tokens = 0
         self.first_non_finite: tuple[str, str] | None = None
 
-    def tap(self, name: str, x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor) -> Tensor:
-        if x.numel() == 0 or y.numel() == 0:  # an expert that got no tokens
+    def tap(
+        self,
+        name: str,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        y: Tensor,
+        part: int | None = None,
+        sizes: Tensor | None = None,
+        tokens: int = 0,
+    ) -> Tensor:
+        """The `watcher` of a `Context`. Experts call it even if they are skipped."""
+        if x.numel() == 0 or y.numel() == 0 or name not in self._model.recipes:
             return y
-        layer, state = self._layers[name], (self._state or {}).get(name)
-        self.tokens = max(self.tokens, x.numel() // x.shape[-1])
+        state, rows = (self._state or {}).get(name), x.numel() // x.shape[-1]
+        if part is not None:  # Llama 4 gives its experts a token once for each of them
+            tokens = min(tokens, rows // top_k(self._model._skeleton.modules[""], name))
+            name, state = join_name(name, LAYERS[part]), state and state[LAYERS[part]]
+        layer, counts = self._layers[name], [rows] if sizes is None else sizes.tolist()
+        self.tokens = max(self.tokens, tokens or rows)
         with self._measuring(name, x):
-            residuals = layer.forward(x, weight, state)
+            residuals = layer.forward(x, weight, counts, state)
 
         def hook(grad: Tensor | None) -> None:
             if grad is not None:
                 with self._measuring(name, grad):
-                    layer.backward(grad, residuals, state)
+                    layer.backward(grad, residuals, counts, state)
             residuals.clear()
 
-        if self._isolated:
+        if self._isolated and sizes is not None:
+            y = grouped_linear(x, weight, sizes, bias, recipe="none")
+        elif self._isolated:
             y = linear(x, weight, bias, recipe="none")
         y = y + self._zero.to(y.dtype)
         if y.requires_grad:
@@ -125,7 +154,7 @@ class _Recorder:
         with torch.no_grad(), torch.autocast(like.device.type, enabled=False):
             yield
         for tensor, amax in self._layers[name].amax.items():
-            if not math.isfinite(amax) and self.first_non_finite is None:
+            if not np.isfinite(amax).all() and self.first_non_finite is None:
                 self.first_non_finite = name, tensor
 
 
@@ -166,17 +195,29 @@ def _compared(compare: Any) -> list[Recipe]:
     return [resolve(recipe) for recipe in recipes]
 
 
+def _parts(model: Transformed, name: str) -> dict[int | None, str]:
+    """The names of a converted module's layers, by their index in it."""
+    if name in model._table.experts:
+        return {part: join_name(name, layer) for part, layer in enumerate(LAYERS)}
+    return {None: name}
+
+
 def _layer(
-    model: Transformed, params: Mapping[str, Any], name: str, compared: list[Recipe]
+    model: Transformed, params: Mapping[str, Any], name: str, part: Any, compared: list[Recipe]
 ) -> LayerStats:
-    key = model._table.linears.get(name, "")
+    held = next((one for one in model._table.held.values() if one[:2] == (name, part)), None)
+    key = held.key if held else ""
     weight, stored = params.get(key), None
-    if isinstance(weight, Quantized):
-        stored = Cast(weight.data.dtype, extents(weight), weight.power_of_two)
-        stored = stored.transposed if is_conv1d(model._skeleton.modules[name]) else stored
-    frozen = key in model.frozen or stored is not None
-    narrow = isinstance(weight, Tensor) and weight.itemsize == 2
-    return LayerStats([model.recipes[name], *compared], frozen=frozen, narrow=narrow, stored=stored)
+    if held and isinstance(weight, Quantized):
+        stored = Cast(weight.data.dtype, extents(weight)[-2:], weight.power_of_two)
+        stored = stored.transposed if held.transposed else stored
+    return LayerStats(
+        [model.recipes[name], *compared],
+        frozen=key in model.frozen or stored is not None,
+        narrow=isinstance(weight, Tensor) and weight.itemsize == 2,
+        stored=stored,
+        experts=model._table.experts.get(name),
+    )
 
 
 def _loss(result: Any, loss: Callable[[Any], Tensor] | None) -> Tensor:

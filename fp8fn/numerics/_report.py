@@ -5,6 +5,8 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+import numpy as np
+
 from fp8fn._recipe import Recipe, name_of
 from fp8fn._state import LINEAR_TENSORS
 from fp8fn.numerics._advice import MAX_FLUSHED, MIN_SNR, Limits, Record
@@ -25,12 +27,13 @@ class Report:
 
     loss: float
     _layers: dict[str, LayerStats]
+    _modules: dict[str, list[str]]  # the layers of each: itself, or the two of its experts
     _skipped: list[str]
     _compared: list[Recipe]
     _tokens: int
     _first_non_finite: tuple[str, str] | None  # a layer and its tensor
 
-    def records(self, *, per_matmul: bool = False) -> list[Record]:
+    def records(self, *, per_matmul: bool = False, per_expert: bool = False) -> list[Record]:
         """A dict of plain values for each layer, tensor and recipe.
 
         - `layer`, `tensor`, `recipe`: names. `active` says whether the layer ran under this recipe.
@@ -46,8 +49,17 @@ class Report:
 
         Each tensor is cast for two matmuls, and each figure is the worse of the two. With
         `per_matmul`, each cast has its own record, with the key `matmul`.
+
+        A module of experts has the layers "gate_up" and "down" within it. Their loss noise is that
+        of all experts together, and each other figure that of the worst. The key `expert` has the
+        one that is nearest to the limits. With `per_expert`, each has its own records.
         """
-        return [record for name in self._layers for record in self._records(name, per_matmul)]
+        return [
+            record
+            for name, layer in self._layers.items()
+            for expert in (range(layer.experts) if per_expert and layer.experts else [None])
+            for record in self._records(name, per_matmul, expert)
+        ]
 
     def table(self, *, worst: int | None = None) -> Table:
         """Every layer's figures, or those of the `worst` few layers, and then a summary of all."""
@@ -57,6 +69,8 @@ class Report:
         notes = [f"Loss: {self.loss:.5g}. Layers shown: {len(shown)} of {len(self._layers)}."]
         if self._first_non_finite:
             notes.append(f"The first tensor that is not finite is {self._culprit()}.")
+        if idle := sum(self._idle(layers[0]) for layers in self._modules.values()):
+            notes.append(f"Experts without tokens, of which only weights are measured: {idle}.")
         notes += [warning] if (warning := self._tie_warning()) else []
         recipes = dict.fromkeys(r for layer in self._layers.values() for r in layer.recipes)
         custom = [recipe_label(recipe) for recipe in recipes if name_of(recipe) is None]
@@ -77,7 +91,8 @@ class Report:
         A layer keeps its recipe unless a figure passes a limit. Then it gets the first of the
         compared recipes that is nowhere coarser, clearly better and within the limits, or else
         "none". By default `max_loss_noise` is three times that of the median layer, and at least
-        0.01. Layers that were skipped get "none".
+        0.01. Layers that were skipped get "none". A module of experts gets one recipe, which suits
+        both layers of every expert.
         """
         if self._first_non_finite or not math.isfinite(self.loss):
             raise ValueError(
@@ -87,9 +102,10 @@ class Report:
         limits = Limits(self._view().values(), min_snr, max_flushed, max_loss_noise)
         common = Counter(layer.recipes[0] for layer in self._layers.values()).most_common(1)[0][0]
         chosen = {"*": common} | dict.fromkeys(self._skipped, Recipe.named("none"))
-        for name, layer in self._layers.items():
-            records = {recipe: self._under(name, recipe) for recipe in layer.recipes}
-            if (recipe := limits.choose(layer.recipes[0], records)) != common:
+        for name, layers in self._modules.items():
+            recipes = self._layers[layers[0]].recipes
+            records = {r: [self._under(layer, r) for layer in layers] for r in recipes}
+            if (recipe := limits.choose(recipes[0], records)) != common:
                 chosen[name] = recipe
         return {_as_glob(name): name_of(recipe) or recipe for name, recipe in chosen.items()}
 
@@ -106,7 +122,7 @@ class Report:
             for layer in self._layers.values()
             if layer.follows_updates
         ]
-        share = sum(cast.ties for cast in casts) / max(sum(cast.nonzero for cast in casts), 1)
+        share = sum(c.ties.sum() for c in casts) / max(sum(c.nonzero.sum() for c in casts), 1)
         if share <= _MOST_TIES:
             return None
         return (
@@ -115,27 +131,39 @@ class Report:
             "init(dither=True) or from_pretrained(..., dither=True), as fp8fn train does."
         )
 
-    def _records(self, name: str, per_matmul: bool = False) -> list[Record]:
+    def _idle(self, name: str) -> int:
+        """How many of a layer's experts got no token."""
+        layer = self._layers[name]
+        return int((layer.calls["input"] == 0).sum()) if layer.experts else 0
+
+    def _records(
+        self, name: str, per_matmul: bool = False, expert: int | None = None
+    ) -> list[Record]:
         keys = self._layers[name].casts
-        records = [self._by_matmul(name, tensor, recipe) for tensor, recipe in keys]
+        records = [self._by_matmul(name, tensor, recipe, expert) for tensor, recipe in keys]
         return [r for pair in records for r in pair] if per_matmul else list(map(_worse, records))
 
-    def _by_matmul(self, name: str, tensor: str, recipe: Recipe) -> list[Record]:
-        """The record of each cast of one tensor."""
-        layer = self._layers[name]
-        calls, noise = layer.calls[tensor], None
+    def _by_matmul(
+        self, name: str, tensor: str, recipe: Recipe, expert: int | None = None
+    ) -> list[Record]:
+        """The record of each cast of one tensor, for one expert or else for all."""
+        layer, at = self._layers[name], slice(None) if expert is None else slice(expert, expert + 1)
+        calls, noise = int(layer.calls[tensor][at].max()), None
         unknown: Record = {}
-        amax = layer.amax[tensor] if calls else None
+        amax = float(layer.amax[tensor][at].max()) if calls else None
         if amax is None or not math.isfinite(amax):
             noise = None if amax is None else math.nan
             unknown = dict.fromkeys(_FIGURES, noise)
         elif (tensor, recipe) in layer.variance and self.loss:
-            noise = math.sqrt(layer.variance[tensor, recipe] * self._tokens) / abs(self.loss)
+            variance = layer.variance[tensor, recipe][at].sum()
+            noise = math.sqrt(variance * self._tokens) / abs(self.loss)
             noise = noise if math.isfinite(self.loss) else math.nan
         head: Record = {"layer": name, "tensor": tensor, "recipe": recipe_label(recipe)}
+        if layer.experts:
+            head["expert"] = _worst_expert(layer, tensor, recipe) if expert is None else expert
         head |= {"active": recipe == layer.recipes[0], "calls": calls, "amax": amax}
         return [
-            {**head, "matmul": matmul, **stats.figures(), **unknown}
+            {**head, "matmul": matmul, **stats.figures(at), **unknown}
             | {"loss_noise": noise if matmul == "forward" else None}
             for matmul, stats in layer.casts[tensor, recipe].items()
         ]
@@ -162,7 +190,18 @@ class Report:
     def _culprit(self) -> str:
         if self._first_non_finite is None:
             return "the loss"
-        return "the {1} of {0!r}".format(*self._first_non_finite)
+        name, tensor = self._first_non_finite
+        layer = self._layers[name]
+        expert = f"expert {_worst_expert(layer, tensor, layer.recipes[0])} in "
+        return f"the {tensor} of {expert if layer.experts else ''}{name!r}"
+
+
+def _worst_expert(layer: LayerStats, tensor: str, recipe: Recipe) -> int | None:
+    """By the default limits. None if no expert loses anything."""
+    casts, limits = layer.casts[tensor, recipe].values(), Limits([])
+    excess = np.max([limits.of_cast(tensor, c.snrs(), c.shares(c.flushed)) for c in casts], 0)
+    excess[~np.isfinite(layer.amax[tensor])] = np.inf
+    return int(excess.argmax()) if excess.any() else None
 
 
 def _as_glob(name: str) -> str:

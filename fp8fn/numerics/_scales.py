@@ -26,7 +26,7 @@ def plot_scales(history: Iterable[Any] | Mapping[int, Any]) -> "Figure":
     `history` has an item for each step, or is a dict from steps to items. An item is a state,
     which may be any pytree of `ScaleState`, or a report, which serves recipes without state. Of
     more than ten layers, those of one kind share a colour, and each panel names the one whose
-    scale moved furthest.
+    scale moved furthest. A layer of experts shows the largest of their scales.
     """
     if not isinstance(history, Iterable):
         raise TypeError(f"plot_scales: needs a list of states, not {type(history).__name__}.")
@@ -95,7 +95,9 @@ def _exponents(step: Any, item: Any) -> dict[tuple[str, str], float]:
     for path, state in leaves:
         if state is not None:
             parts = [key_name(key) for key in path]
-            top = int(highest_bin(bins_of("plot_scales", f"each leaf at step {step}", state)))
+            experts = len(state.bins) if getattr(state, "bins", np.empty(0)).ndim == 2 else None
+            bins = bins_of("plot_scales", f"each leaf at step {step}", state, experts)
+            top = int(highest_bin(bins).max())
             tensor = parts.pop() if parts and parts[-1] in LINEAR_TENSORS else ""
             exponents[".".join(parts), tensor] = top - 127 if 0 < top < NON_FINITE_BIN else math.nan
     return exponents

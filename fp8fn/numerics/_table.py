@@ -34,7 +34,9 @@ def display_name(name: str) -> str:
 def details(layers: Sequence[list[Record]], labels: Mapping[str, str]) -> str:
     """A line for each record of each layer. `labels` has short names for some recipes."""
     rows = [row for records in layers for row in _rows(records, labels)]
-    return tabulate(("layer", "tensor", "recipe", *_COLUMNS), rows, names=3)
+    header = ("layer", "tensor", "recipe", *_COLUMNS, "worst expert")
+    width = len(header) - all("expert" not in records[0] for records in layers)
+    return tabulate(header[:width], [row[:width] for row in rows], names=3)
 
 
 def _rows(records: list[Record], labels: Mapping[str, str]) -> Iterator[list[str]]:
@@ -52,6 +54,7 @@ def _rows(records: list[Record], labels: Mapping[str, str]) -> Iterator[list[str
                 _share(record["ties"] if record["tensor"] == "weight" else None),
                 _number(record["snr"], ".1f"),
                 _share(record["loss_noise"]),
+                _number(record["expert"], "d") if "expert" in record else "",
             ]
 
 
