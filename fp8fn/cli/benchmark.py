@@ -20,7 +20,7 @@ def benchmark(
     minutes: Annotated[float, Option(help="Build and compile nothing new after this long.")] = 7,
     part: Annotated[
         list[str] | None,
-        Option(help="step, block, casts or linears. May be repeated.", show_default="all"),
+        Option(help="step, block, experts, casts or linears. May be repeated.", show_default="all"),
     ] = None,
 ) -> None:
     """Time a training step and its parts against bf16 and other FP8 libraries."""

@@ -9,6 +9,8 @@ from rich import filesize
 from typer import Option
 
 from fp8fn import costs
+from fp8fn._model.huggingface.experts import find_experts, routers_of
+from fp8fn._model.selection import select
 from fp8fn._names import fold_name
 from fp8fn._text import tabulate
 from fp8fn.cli import UserError, as_user_error, configs, flags, models
@@ -52,11 +54,14 @@ def estimate(
         str, Option(help="a100, l4, l40s, h100, h100-pcie, h200, h200-nvl or b200.")
     ] = "h100",
     recipe: Annotated[str, Option(help=flags.RECIPE_HELP)] = "rowwise",
-    batch_size: Annotated[int | None, count("Sequences in a step, over all ranks.", "--dp")] = None,
+    batch_size: Annotated[
+        int | None, count("Sequences in a step, over all ranks.", "--dp times --ep")
+    ] = None,
     seq_len: Annotated[
         int | None, count("Tokens in each sequence.", "8192, or the model's limit")
     ] = None,
     dp: Annotated[int, count("Ranks that split the batch and the parameters.")] = 1,
+    ep: Annotated[int, count("Ranks that split the batch and the experts.")] = 1,
     tp: Annotated[int, count("Ranks that split each layer.")] = 1,
     cp: Annotated[int, count("Ranks that split each sequence.")] = 1,
     remat: flags.Remat = False,
@@ -78,13 +83,13 @@ def estimate(
     flags.check_recipes(recipe)
     stored = getattr(torch, dtype) if dtype else param_dtype(optimizer)
     source = models.LanguageModel(model, weightless(model, stored), None)
-    batch_size = batch_size or dp
+    batch_size = batch_size or dp * ep
     seq_len = seq_len or min(source.context or _SEQ_LEN, _SEQ_LEN)
     source.check_length(seq_len)
-    skip, mesh = source.head, {"dp": dp, "cp": cp, "tp": tp}
+    skip, mesh = source.head, {"dp": dp, "ep": ep, "cp": cp, "tp": tp}
     try:
         if skip_small:
-            tokens = math.ceil(math.ceil(batch_size / dp) * seq_len / cp)
+            tokens = math.ceil(math.ceil(batch_size / (dp * ep)) * seq_len / cp)
             skip += costs.too_small(source.module, recipe, tokens=tokens, gpu=card, tp=tp)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fp8fn: ")  # the report names the kernels
@@ -108,14 +113,27 @@ def estimate(
     say(f"Model: {source} in {str(stored).removeprefix('torch.')}")
     say(f"Optimizer: {optimizer}")
     say(f"Step: {batch_size} x {seq_len:,} tokens, compiled{', with remat' * remat}")
-    say(f"GPUs: {dp * cp * tp} x {card.name} ({dp=}, {cp=}, {tp=})")
+    experts = find_experts(source.module)
+    axes = ", ".join(f"{axis}={n}" for axis, n in mesh.items() if experts or axis != "ep")
+    say(f"GPUs: {math.prod(mesh.values())} x {card.name} ({axes})")
     say(f"Kernels: {found.kernels}")
-    # Such as stacked experts, which are no linear layers.
-    stacked = [name for name, param in source.module.named_parameters() if param.ndim > 2]
-    say(f"High precision: {_listed([*skip, *stacked])}\n")
+    if experts:
+        say("Experts: each is taken to get an equal share of the tokens")
+    say(f"High precision: {_listed(_high_precision(source.module, recipe, skip))}\n")
     bf16, fp8 = _figures(found.bf16), _figures(found.fp8)
     say(tabulate(("For each GPU", "bf16", recipe), [(key, bf16[key], fp8[key]) for key in fp8]))
     _conclude(found, batch_size * seq_len)
+
+
+def _high_precision(module: Any, recipe: str, skip: list[str]) -> list[str]:
+    """With routers, and stacks of weights that are neither linear layers nor converted experts."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "transform: ")  # the estimate has warned
+        chosen = select(module, recipe, skip, ())
+    routers = [name for owner in find_experts(module) for name in routers_of(module, owner)]
+    stacks = [name for name, param in module.named_parameters() if param.ndim > 2]
+    stacks = [name for name in stacks if name.rpartition(".")[0] not in chosen.recipes]
+    return [*skip, *routers, *stacks]
 
 
 def _figures(cost: costs.Cost) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Timing a training step, a block, casts and linear layers on this machine."""
+"""Timing a training step, a block, experts, casts and linear layers on this machine."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ from fp8fn.costs._timing import ROUNDS, Run, host_seconds, measure
 from fp8fn.costs._workloads import BLOCK_TARGET, CAST_TARGET, LINEAR_TARGETS, STEP_TARGET, Problem
 
 # The most important first, since a deadline cuts from the end.
-_PARTS = ("step", "block", "casts", "linears")
+_PARTS = ("step", "block", "experts", "casts", "linears")
 _RECIPES = ("rowwise", "tensorwise", "delayed", "blockwise")
 
 _PACKAGES = ("torch", "triton", "transformers", "torchao", "transformer_engine")
@@ -37,10 +37,11 @@ def benchmark(
 ) -> Iterator[str]:
     """The lines of a Markdown report, as they are measured.
 
-    A GPU runs the shapes of Llama-3-8B against bf16, compiled. A CPU runs small ones against fp32,
-    and compiles only if asked. By default, the recipes are those that have a target on an H100,
-    and the `parts` are "step", "block", "casts" and "linears", in that order. Nothing new is built
-    or compiled after `minutes`. It needs transformers, and it resets `torch.compile`'s caches.
+    A GPU runs the shapes of Llama-3-8B, and Qwen3-30B-A3B's experts, against bf16, compiled. A CPU
+    runs small ones against fp32, and compiles only if asked. By default, the recipes are those that
+    have a target on an H100, and the `parts` are "step", "block", "experts", "casts" and "linears",
+    in that order. Nothing new is built or compiled after `minutes`. It needs transformers, and it
+    resets `torch.compile`'s caches.
     """
     recipes, parts = _names(recipes or _RECIPES), _names(parts or _PARTS)
     if not all(quantizes(Recipe.named(name)) for name in recipes):
@@ -87,6 +88,13 @@ class _Session:
                 yield from self.heading("Layer", "Speed-up")
                 targets = dict.fromkeys(LINEAR_TARGETS, BLOCK_TARGET)
                 yield from self.layers(part, _workloads.block_problem(sizes, self.device), targets)
+            elif part == "experts":
+                yield from self.heading("Layer", "Speed-up")
+                shape = _workloads.QWEN3_30B_EXPERTS if self.on_gpu else _workloads.SMALL_EXPERTS
+                targets = dict.fromkeys(LINEAR_TARGETS, _workloads.EXPERTS_TARGET)
+                yield from self.layers(
+                    part, _workloads.experts_problem(shape, self.device), targets
+                )
             elif part == "casts":
                 yield from self.heading("Cast", "Share of a copy's bandwidth")
                 for columns in (sizes.width, sizes.hidden):
@@ -175,6 +183,7 @@ class _Session:
 
     def layers(self, label: str, problem: Problem, targets: dict[str, float]) -> Iterator[str]:
         ours = Rival("fp8fn", tuple(self.recipes), _workloads.in_fp8)
+        others = [] if label == "experts" else rivals(self.device)  # they convert linear layers
 
         def build(library: Rival, recipe: str) -> Run:
             return _compiled(library.build(problem, recipe), self.compile and library.wraps)
@@ -187,7 +196,7 @@ class _Session:
                 is_ours=library is ours,
                 same_weights=library.wraps,
             )
-            for library in (ours, *rivals(self.device))
+            for library in (ours, *others)
             for recipe in self.recipes
             if recipe in library.recipes
         ]

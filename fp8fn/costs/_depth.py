@@ -1,8 +1,8 @@
-"""The cost of a step through many like blocks, from traces with two of them and with three."""
+"""The cost of a step through blocks that repeat, from traces with two repeats and with three."""
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -13,13 +13,20 @@ _SHALLOW = 2  # the first block and the last differ from those between, on a mes
 _SUMS = ("flops", "fp8_flops", "traffic", "wire", "kernels")
 
 
-def like_blocks(module: Any, *selections: set[str]) -> str | None:
-    """The name of the model's list of blocks, if all are alike, also in the names selected."""
+class Pattern(NamedTuple):
+    """In the list of blocks with this name, those from `start` on repeat with a `period`."""
+
+    name: str
+    start: int
+    period: int
+
+
+def like_blocks(module: Any, *selections: set[str]) -> Pattern | None:
+    """The pattern that leaves the fewest blocks to trace. Like blocks are also selected alike."""
     depth = getattr(module.config, "num_hidden_layers", 0)
     modules = dict(module.named_modules())
     lists = [n for n, m in modules.items() if isinstance(m, nn.ModuleList) and len(m) == depth]
-    types = set(getattr(module.config, "layer_types", None) or ())
-    if len(lists) != 1 or len(types) > 1 or depth <= _SHALLOW + 1:
+    if len(lists) != 1:
         return None
 
     def describe(prefix: str) -> list[Any]:
@@ -36,50 +43,62 @@ def like_blocks(module: Any, *selections: set[str]) -> str | None:
     prefixes = [f"{lists[0]}.{index}" for index in range(depth)]
     if any(prefix not in modules for prefix in prefixes):  # one block is used twice
         return None
-    first, *others = map(describe, prefixes)
-    return lists[0] if all(other == first for other in others) else None
+    types = getattr(module.config, "layer_types", None) or ()
+    blocks = [(types[i : i + 1], describe(prefix)) for i, prefix in enumerate(prefixes)]
+    kinds = [blocks.index(block) for block in blocks]
+    patterns = [
+        Pattern(lists[0], start, period)
+        for period in range(1, depth)
+        for start in range(depth % period, depth - (_SHALLOW + 1) * period, period)
+        if kinds[start:-period] == kinds[start + period :]
+    ]
+    return min(patterns, key=lambda one: one.start + (_SHALLOW + 1) * one.period, default=None)
 
 
-def cost_of_step(step: Callable[[], Trace], module: Any, blocks: str | None, gpu: GPU) -> Cost:
+def cost_of_step(step: Callable[[], Trace], module: Any, blocks: Pattern | None, gpu: GPU) -> Cost:
     """The cost of `step`, which runs `module` as it finds it and returns the loss first."""
     if blocks is None:
         return cost_of(step(), gpu)
-    all_blocks, graphs = module.get_submodule(blocks), []
+    (name, start, period), graphs = blocks, []
+    all_blocks = module.get_submodule(name)
     try:
-        for depth in (_SHALLOW, _SHALLOW + 1):
-            module.set_submodule(blocks, all_blocks[:depth])
+        for repeats in (_SHALLOW, _SHALLOW + 1):
+            module.set_submodule(name, all_blocks[: start + repeats * period])
             graphs.append(step())
     finally:
-        module.set_submodule(blocks, all_blocks)
+        module.set_submodule(name, all_blocks)
 
     def extend(shallow: Any, deeper: Any) -> Any:
-        return shallow + (deeper - shallow) * (len(all_blocks) - _SHALLOW)
+        return shallow + (deeper - shallow) * ((len(all_blocks) - start) // period - _SHALLOW)
 
     a, b = (cost_of(graph, gpu) for graph in graphs)
     return Cost(
         **{name: extend(getattr(a, name), getattr(b, name)) for name in _SUMS},
-        peak_memory=max(map(extend, *_peaks(*graphs))),
+        peak_memory=max(map(extend, *_peaks(graphs[0], graphs[1], bool(start)))),
         times={name: max(extend(a.times[name], b.times[name]), 0.0) for name in a.times},
     )
 
 
-def _peaks(shallow: Trace, deeper: Trace) -> list[tuple[int, int]]:
-    """For each graph, the peaks until the last block's backward ends, and from the first one's on.
+def _peaks(shallow: Trace, deeper: Trace, has_start: bool) -> list[tuple[int, int]]:
+    """For each graph, the peaks until the last repeat's backward ends, and from the first one's on.
 
     One grows with depth as activations do and the other as gradients do, so either may come to be
-    the larger. Between them, memory changes by the same amount with each block.
+    the larger. Between them, memory changes by the same amount with each repeat.
     """
-    backward = [
-        sum(k.flops for k in graph.kernels[_end_of_forward(graph) :]) for graph in (shallow, deeper)
-    ]
-    block = backward[1] - backward[0]
+    a, b = (
+        [k.flops for k in g.kernels[_end_of_forward(g) :] if k.flops] for g in (shallow, deeper)
+    )
+    repeat = sum(b) - sum(a)
+    # Backward reaches the blocks before the repeats where the two graphs part.
+    alike = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False))
+    late = repeat + has_start * (sum(a) - sum(flops for flops, _ in alike))
     peaks = []
-    for graph, blocks_between in ((shallow, 0), (deeper, 1)):
+    for graph, between in ((shallow, 0), (deeper, repeat)):
         flops = [kernel.flops for kernel in graph.kernels]
         left = list(itertools.accumulate(reversed(flops), initial=0))[::-1]
         pairs = list(zip(graph.live, left, strict=True))
-        early = max(live for live, rest in pairs if rest > block * (1 + blocks_between))
-        peaks.append((early, max(live for live, rest in pairs if rest <= block)))
+        early = max(live for live, rest in pairs if rest > late + between)
+        peaks.append((early, max(live for live, rest in pairs if rest <= late)))
     return peaks
 
 

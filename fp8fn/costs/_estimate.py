@@ -75,6 +75,7 @@ def estimate(
     seq_len: int,
     gpu: str | GPU = "h100",
     dp: int = 1,
+    ep: int = 1,
     cp: int = 1,
     tp: int = 1,
     skip: Globs = (),
@@ -88,6 +89,8 @@ def estimate(
     `remat` are those of `transform`. `optimizer` is "adamw", "compact" or "muon", as in the
     command. For any other step, there is `trace`.
 
+    Experts are taken to get equal shares of the tokens. `ep` shards them, and the batch with `dp`.
+
     A mesh is traced in a fake process group, so this process must not be in a real one.
     """
     if not isinstance(module, nn.Module) or not is_causal_lm(module):
@@ -95,18 +98,19 @@ def estimate(
             f"estimate: module must be a transformers causal language model, not "
             f"{type(module).__name__}. For another, pass its step to fp8fn.costs.trace."
         )
-    sizes = {"dp": dp, "cp": cp, "tp": tp}
+    sizes = {"dp": dp, "ep": ep, "cp": cp, "tp": tp}
     check_counts("estimate", batch_size=batch_size, seq_len=seq_len, **sizes)
-    if batch_size < dp:
-        raise ValueError(f"estimate: a batch_size of {batch_size} leaves some of dp={dp} nothing.")
+    if batch_size < dp * ep:
+        ranks = f"dp={dp}" + f" times ep={ep}" * (ep > 1)
+        raise ValueError(f"estimate: a batch_size of {batch_size} leaves some of {ranks} nothing.")
     recipe, gpu = resolve(recipe), resolve_gpu(gpu)
     parallel.check_mesh(module, plan=None, **sizes)
     chosen = select(module, recipe, skip, remat)
     blocks = _depth.like_blocks(module, set(chosen.left_out), set(chosen.recomputed))
-    if optimizer == "muon" and dp * cp * tp > 1:
+    if optimizer == "muon" and math.prod(sizes.values()) > 1:
         blocks = None  # ranks share out the matrices of all blocks, so the cost is not linear
     copy = _traceable(module)
-    tokens = torch.empty(-(-batch_size // dp), seq_len, dtype=torch.long, device="meta")
+    tokens = torch.empty(-(-batch_size // (dp * ep)), seq_len, dtype=torch.long, device="meta")
 
     def cost(mesh: Any, recipe: Recipe, *, chunked: bool) -> Cost:
         def step() -> Trace:
@@ -215,6 +219,8 @@ def _record_step(
     frozen = {name: params.pop(name) for name in model.frozen}
     # Meta tensors have no autocast. An FP8 layer casts from its master weight. All else is bf16.
     masters = {join_name(name, "weight") for name in model.layers if quantizes(model.recipe)}
+    stacks = [one for one in model._table.held.values() if one.part is not None]
+    masters |= {one.key for one in stacks if quantizes(one.recipe)}
 
     def loss(params: Tensors, state: Any, tokens: Tensor) -> Tensor:
         params = {n: p if n in masters else p.bfloat16() for n, p in (params | frozen).items()}

@@ -52,8 +52,10 @@ class Operation:
     flops: int = 0
     arithmetic: str = ""
     fp32_flops: int = 0  # between its matmuls, which wait for them
+    padding_flops: int = 0  # on zeros, which take as long as others
     sent: float = 0
     ranks: Sequence[int] = ()
+    to_all: bool = False  # an all-to-all with bytes for every rank
 
 
 _LONGEST_ROW = 2**15  # 128 KiB in fp32
@@ -70,26 +72,29 @@ def arithmetic(name: str, args: Any, kwargs: Any, result: Any) -> tuple[int, str
     """The FLOPs of a matmul, a convolution or attention, and their unit. Others have none."""
     if name in _MATMULS:
         a, b = args[_MATMULS[name] :][:2]
-        return 2 * a.numel() * (b.shape[-1] if b.ndim > 1 else 1), _unit(a)
+        return 2 * a.numel() * (b.shape[-1] if b.ndim > 1 else 1), unit_of(a)
     if name.startswith("_scaled_mm"):
         a, b, *rest = args
         scales = [x for x in tensors(rest) if x.dtype in (torch.float32, torch.float8_e8m0fnu)]
         fine = any(scale.numel() > 1 for scale in scales)
         return 2 * a.numel() * b.shape[1], "fine_fp8" if fine else "fp8"
+    if name == "_scaled_grouped_mm":
+        return 2 * args[0].numel() * args[1].shape[-1], "fine_fp8"
     if name == "convolution":
         x, weight, transposed = args[0], args[1], args[6]
-        return 2 * (x if transposed else result).numel() * weight[0].numel(), _unit(x)
+        return 2 * (x if transposed else result).numel() * weight[0].numel(), unit_of(x)
     if name == "convolution_backward":
         (grad, x, weight), transposed, wanted = args[:3], args[7], args[10]
         each = 2 * (x if transposed else grad).numel() * math.prod(weight.shape[1:])
-        return each * sum(wanted[:2]), _unit(x)
+        return each * sum(wanted[:2]), unit_of(x)
     if name.startswith(("_scaled_dot_product", "_flash_attention")):
         return _attention_flops(name, kwargs), "attention"
     return 0, ""
 
 
-def _unit(x: Tensor) -> str:
-    return "bf16" if x.itemsize == 2 else "fp32"
+def unit_of(x: Tensor) -> str:
+    """That of a matmul of `x`. In FP8 it is taken to have many scales."""
+    return {1: "fine_fp8", 2: "bf16"}.get(x.itemsize, "fp32")
 
 
 def _attention_flops(name: str, named: dict[str, Any]) -> int:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fp8fn import _internals
 from fp8fn.costs import _operations
+from fp8fn.costs._grouped import Padding
 from fp8fn.costs._operations import Access, Buffer, Kind, Operation, tensors
 from fp8fn.kernels import ops
 
@@ -70,18 +71,14 @@ class Recorder(_internals.TorchDispatchMode):
                 return composite(*args, **kwargs)
         if op.is_view:
             return op(*args, **kwargs)
-        if schema.name in _DECOMPOSED and not _inside_operator():
+        if schema.name in _DECOMPOSED and _operator_arguments() is None:
             with self:
                 return _internals.decomposition(op)(*args, **kwargs)
         if schema.name == "wait_tensor":
             self._note(schema.name, Kind.WAIT, args[:1], args[:1])
             return args[0]
         if schema.name == "traced_launch":
-            name, reads, writes, flops, *rest = args
-            unit = "attention" if name.startswith("attention") else "fine_fp8"
-            work = {"flops": flops, "arithmetic": unit, "fp32_flops": sum(rest)}
-            self._note(name, Kind.OPAQUE, reads, writes, **work)
-            return None
+            return self._note_launch(*args)
         if op is torch.ops.aten.addmm.dtype_out and kwargs["out"].is_meta:
             result = kwargs["out"]  # the meta kernel of torch 2.11 takes out_dtype for beta
         else:
@@ -103,6 +100,18 @@ class Recorder(_internals.TorchDispatchMode):
                 self._results[key] = (result.shape, result.stride(), result.dtype)
         return result
 
+    def _note_launch(
+        self, name: str, reads: list[Tensor], writes: list[Tensor], flops: int, fp32_flops: int = 0
+    ) -> None:
+        unit = "attention" if name.startswith("attention") else "fine_fp8"
+        unit = _operations.unit_of(reads[0]) if name == "grouped_gemm" else unit
+        work = {"flops": flops, "arithmetic": unit, "fp32_flops": fp32_flops}
+        padding = Padding.of(_operator_arguments() or {})
+        indices = [padding.groups.ends, padding.groups.sources] if padding else []
+        noted = self._note(name, Kind.OPAQUE, [*reads, *indices], writes, **work)
+        if padding:
+            padding.trim(noted, reads, writes)
+
     def _note_call(self, schema: _Schema, args: Any, kwargs: Any, result: Any) -> None:
         name = schema.name
         named = schema.parameters | dict(zip(schema.parameters, args, strict=False)) | kwargs
@@ -119,14 +128,18 @@ class Recorder(_internals.TorchDispatchMode):
             return
         if schema.namespace == "_c10d_functional":
             sent, ranks = _operations.sent_by(name, args)
-            self._note(name, Kind.COLLECTIVE, inputs, outputs, sent=sent, ranks=ranks)
+            noted = self._note(name, Kind.COLLECTIVE, inputs, outputs, sent=sent, ranks=ranks)
+            noted.to_all = name == "all_to_all_single" and all(args[2] or ())
             return
         if name.endswith("_like") or name.startswith("new_"):
             inputs = []
         flops, unit = _operations.arithmetic(name, args, named, result)
-        opaque = unit or schema.namespace != "aten" or _inside_operator()
+        arguments = _operator_arguments()
+        opaque = unit or schema.namespace != "aten" or arguments is not None
         kind = Kind.OPAQUE if opaque else _operations.kind_of(name, inputs, outputs, named)
         noted = self._note(name, kind, inputs, outputs, flops=flops, arithmetic=unit)
+        if (padding := Padding.of(arguments or {})) and flops:
+            padding.trim(noted, inputs, outputs)
         if name == "after":  # it only waits for its second argument
             noted.reads[1:] = [read._replace(nbytes=0) for read in noted.reads[1:]]
         if name in _LOOKUPS and noted.reads:
@@ -146,12 +159,14 @@ def _signature(value: Any) -> Any:
     return type(value), value
 
 
-def _inside_operator() -> bool:
-    """Whether one of the library's operators is running, whose insides the compiler cannot fuse."""
+def _operator_arguments() -> dict[str, Any] | None:
+    """Those of the library's operator that is running, whose insides the compiler cannot fuse."""
     frame = inspect.currentframe()
-    while frame and frame.f_code is not _OPERATOR:
+    while frame and frame.f_back:
+        if frame.f_back.f_code is _OPERATOR:
+            return dict(frame.f_locals)
         frame = frame.f_back
-    return frame is not None
+    return None
 
 
 @contextlib.contextmanager

@@ -23,6 +23,7 @@ class Cost:
 
     Attributes:
         flops: those of matmuls, convolutions and attention. `fp8_flops` of them are in FP8.
+            Experts count their own tokens, and no padding.
         traffic: the bytes that kernels read from memory and write to it.
         peak_memory: the most bytes that are held at once, with the arguments.
         wire: the bytes that are sent to other ranks.
@@ -155,17 +156,23 @@ def _times(kernels: Iterable[Operation], gpu: GPU) -> dict[str, float]:
             seconds = _traffic(kernel) / (gpu.bandwidth * gpu.memory_efficiency)
             if kernel.flops:
                 rescaling = kernel.fp32_flops / gpu.fp32_flops
-                seconds = max(seconds, kernel.flops / rates[kernel.arithmetic] + rescaling)
+                flops = kernel.flops + kernel.padding_flops
+                seconds = max(seconds, flops / rates[kernel.arithmetic] + rescaling)
                 key = "attention" if kernel.arithmetic == "attention" else "matmuls"
             times[key] += seconds + gpu.kernel_latency
     return times
 
 
 def _transfer(collective: Operation, gpu: GPU) -> float:
-    """Rings over several nodes share out their bytes among the cards that they have in each."""
+    """Rings over several nodes share out their bytes among the cards that they have in each.
+
+    An all-to-all needs the network only for the ranks of other nodes.
+    """
     nodes = Counter(rank // gpu.node for rank in collective.ranks)
     rate = gpu.link
     if len(nodes) > 1:
-        rings = 1 if collective.name == "all_to_all_single" else min(nodes.values())
-        rate = min(rate, gpu.network * rings)
+        nearby, ranks = min(nodes.values()), len(collective.ranks)
+        rings = 1 if collective.name == "all_to_all_single" else nearby
+        abroad = (ranks - nearby) / (ranks - 1) if collective.to_all else 1
+        rate = min(rate, gpu.network * rings / abroad)
     return collective.sent / (rate * gpu.link_efficiency) + gpu.collective_latency

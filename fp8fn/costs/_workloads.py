@@ -20,7 +20,7 @@ from fp8fn.kernels.targets import target_of
 # For an H100: a cast's share of the bandwidth of a copy, and speed-ups over compiled bf16.
 CAST_TARGET = 0.85
 LINEAR_TARGETS = {"delayed": 1.7, "tensorwise": 1.7, "rowwise": 1.55, "blockwise": 1.55}
-BLOCK_TARGET, STEP_TARGET = 1.45, 1.35
+BLOCK_TARGET, STEP_TARGET, EXPERTS_TARGET = 1.45, 1.35, 1.4
 
 
 class Sizes(NamedTuple):
@@ -43,6 +43,9 @@ class Sizes(NamedTuple):
 # An eighth of its blocks and of its vocabulary, so that a step fits a card in proportion.
 LLAMA_3_8B = Sizes(8192, 4096, 14336, 32, 8, blocks=4, vocabulary=16000)
 SMALL = Sizes(128, 128, 256, 4, 2)
+
+# Tokens, width, hidden width, experts, and experts for each token.
+QWEN3_30B_EXPERTS, SMALL_EXPERTS = (8192, 2048, 768, 128, 8), (128, 128, 64, 4, 2)
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,31 @@ def block_problem(sizes: Sizes, device: torch.device) -> Problem:
         module = llama.LlamaDecoderLayer(config, layer_idx=0).to(x.dtype)
         rotation = llama.LlamaRotaryEmbedding(config)(x, torch.arange(sizes.tokens).unsqueeze(0))
     return Problem(module, x.requires_grad_(), {"position_embeddings": rotation}, grad)
+
+
+def experts_problem(sizes: tuple[int, ...], device: torch.device) -> Problem:
+    """transformers' grouped experts under a random routing, whose weights get gradients too."""
+    from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen
+
+    tokens, width, hidden, count, top_k = sizes
+    config = qwen.Qwen3MoeConfig(hidden_size=width, moe_intermediate_size=hidden, num_experts=count)
+    config._experts_implementation = "grouped_mm"
+    with device:
+        x, grad = (torch.randn(tokens, width, dtype=dtype_on(device)) for _ in "xg")
+        weights, chosen = torch.rand(tokens, count).topk(top_k)
+        module = _Weighted(qwen.Qwen3MoeExperts(config), weights).to(x.dtype)
+    for stack in module.experts.parameters():
+        nn.init.normal_(stack, std=width**-0.5)
+    return Problem(module, x.requires_grad_(), {"chosen": chosen}, grad)
+
+
+class _Weighted(nn.Module):
+    def __init__(self, experts: nn.Module, weights: Tensor) -> None:
+        super().__init__()
+        self.experts, self.weights = experts, nn.Parameter(weights)
+
+    def forward(self, x: Tensor, chosen: Tensor) -> Tensor:
+        return self.experts(x, chosen, self.weights)
 
 
 def in_fp8(problem: Problem, recipe: str) -> Layer:

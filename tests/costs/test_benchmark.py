@@ -36,7 +36,8 @@ def test_command_times_every_contender():
     assert result.exit_code == 0, result.output
     assert f"torch {importlib.metadata.version('torch')}" in result.output
     found = rows(result.output.splitlines())
-    for label in ("step", "32x32", "32x64", "block", "linear 32x32x32", "linear 32x64x32"):
+    linears = "linear 32x32x32", "linear 32x64x32"
+    for label in ("step", "32x32", "32x64", "block", "experts", *linears):
         for recipe in ("delayed", "tensorwise", "rowwise", "blockwise"):
             milliseconds, _, verdict = found[label, f"fp8fn {recipe}"]
             assert math.isfinite(float(milliseconds))
@@ -64,6 +65,7 @@ def test_targets_are_judged_on_an_h100(monkeypatch):
     assert found["linear 32x32x64", "fp8fn delayed"] == ["1000.000", "1.60", "1.70: not met"]
     assert found["linear 32x32x64", "fp8fn blockwise"][2] == "1.55: met"
     assert found["block", "fp8fn delayed"][2] == "1.45: met"
+    assert found["experts", "fp8fn delayed"][2] == "1.40: met"
     assert found["step", "fp8fn delayed"][2] == "1.35: met"
     # One read of 4 bytes and two writes of 1, against a copy's 8.
     assert found["32x32", "fp8fn delayed"][1:] == [f"{6 / 8 * 1.6:.2f}", "0.85: met"]

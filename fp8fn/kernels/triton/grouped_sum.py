@@ -35,5 +35,6 @@ def sum_rows(x: Tensor, places: Tensor, weights: Tensor | None, dtype: torch.dty
     x, places = x.contiguous(), places.contiguous()
     weights = None if weights is None else weights.contiguous()
     args = x, places, weights, out, *out.shape, tl.constexpr(places.shape[1])
-    launch.run(Launch("sum_rows", sum_rows_kernel, args, out.shape, [_TILE]), [x, places], [out])
+    reads = [x[: places.numel()], places, *([] if weights is None else [weights])]  # no padding
+    launch.run(Launch("sum_rows", sum_rows_kernel, args, out.shape, [_TILE]), reads, [out])
     return out
