@@ -49,6 +49,7 @@ class LayerTable:
 
     def __init__(self, skeleton: Skeleton, selection: Selection, names: Mapping[int, str]) -> None:
         self._modules, self._selection = skeleton.modules, selection
+        self._usual = selection.usual_recipe
         self.slots = {slot: names[id(x)] for slot, x in skeleton.blanks.items()}
         self.users = Counter(self.slots.values())
         self.experts = {n: self._modules[n].fp8_config.number for n in selection.experts}
@@ -92,7 +93,7 @@ class LayerTable:
     def state_inputs(self, state: Any, device: torch.device) -> Inputs:
         """The inputs of the layers that have a state."""
         if not self.delayed:
-            linear_bins("apply", "state", self._selection.usual_recipe, state)
+            linear_bins("apply", "state", self._usual, state)
             return {}
         state = self.complete(state, device, "apply")
         inputs = {
