@@ -9,6 +9,7 @@ import torch
 import fp8fn
 from tests.cli import commands
 from tests.cli.commands import assert_refused, tiny_run
+from tests.experts import tiny_moe
 from tests.support import tiny_llama
 
 
@@ -92,3 +93,15 @@ def test_a_run_is_seen_as_its_next_step_would_see_it():
 def test_mistakes_are_named(flags, message):
     Path("file").touch()
     assert_refused(run(*flags), message)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_pictures")
+def test_it_measures_experts_with_their_delayed_state(tmp_path):
+    flags = tiny_run(tmp_path, tiny_moe("gpt_oss", num_hidden_layers=1))[:4]
+    result = run(*flags, "--seq-len", 16, "--batch-size", 2, "--recipe", "delayed")
+    assert result.exit_code == 0, result.output
+    assert "worst expert" in result.output
+    assert "scales.png" in result.output
+    layers = {r["layer"] for r in saved_records() if r.get("expert") in range(4)}
+    assert layers == {f"model.layers.0.mlp.experts.{part}" for part in ("gate_up", "down")}
