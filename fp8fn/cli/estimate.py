@@ -118,7 +118,7 @@ def estimate(
     say(f"GPUs: {math.prod(mesh.values())} x {card.name} ({axes})")
     say(f"Kernels: {found.kernels}")
     if experts:
-        say("Experts: each is taken to get an equal share of the tokens")
+        say("Experts: taken to get equal shares of the tokens. In bf16 they run as under none.")
     say(f"High precision: {_listed(_high_precision(source.module, recipe, skip))}\n")
     bf16, fp8 = _figures(found.bf16), _figures(found.fp8)
     say(tabulate(("For each GPU", "bf16", recipe), [(key, bf16[key], fp8[key]) for key in fp8]))
