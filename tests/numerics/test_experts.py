@@ -6,17 +6,33 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 
 import fp8fn
 from fp8fn import numerics
 from fp8fn.numerics import _layer
 from tests import oracle
 from tests.experts import VOCABULARY, tiny_moe
-from tests.model.test_experts import build, own_kind
-from tests.numerics.test_report import figures, wide_ranged
+from tests.numerics.support import figures, wide_ranged
 from tests.support import FP8_RECIPES, error
 
 EXPERTS = "model.layers.1.mlp.experts"
+
+
+def three_experts(transposed):
+    @transformers.integrations.use_experts_implementation(
+        has_gate=False, is_transposed=transposed, has_bias=True
+    )
+    class Experts(torch.nn.Module):
+        def __init__(self, config):
+            super().__init__()
+            self.act_fn = torch.nn.ReLU()
+            for name, (n, k) in {"up_proj": (12, 16), "down_proj": (16, 12)}.items():
+                shape = (3, k, n) if transposed else (3, n, k)
+                setattr(self, name, torch.nn.Parameter(torch.randn(shape)))
+                setattr(self, f"{name}_bias", torch.nn.Parameter(torch.randn(3, n)))
+
+    return Experts(transformers.PreTrainedConfig())
 
 
 class Routed(torch.nn.Module):
@@ -24,7 +40,7 @@ class Routed(torch.nn.Module):
 
     def __init__(self, sizes, transposed=False):
         super().__init__()
-        self.experts = build(own_kind(False, transposed, False)).experts
+        self.experts = three_experts(transposed)
         self.chosen = torch.arange(3).repeat_interleave(torch.tensor(sizes))
         self.chosen = self.chosen[torch.randperm(sum(sizes))].tolist()
 
@@ -45,7 +61,6 @@ def test_every_cast_of_every_expert_matches_the_oracle(transposed, batch, monkey
     monkeypatch.setattr(_layer, "_BATCH", batch)
     module, grad = Routed([5, 0, 135], transposed), wide_ranged(140, 16)
     x, own, tensors = wide_ranged(140, 16), module.experts, {}
-    own.act_fn = torch.nn.ReLU()
     for e in range(3):
         up, down = (w[e].T if transposed else w[e] for w in (own.up_proj, own.down_proj))
         early = F.linear(module.rows(x, e), up, own.up_proj_bias[e])

@@ -12,6 +12,7 @@ import fp8fn
 from fp8fn import numerics, parallel
 from fp8fn.numerics._advice import is_remedy
 from tests import oracle
+from tests.numerics.support import figures, wide_ranged
 from tests.support import FP8_RECIPES, assert_same, error, peak_bytes, tiny_llama
 
 TENSORS = ("input", "weight", "grad_output")
@@ -19,16 +20,6 @@ TENSORS = ("input", "weight", "grad_output")
 
 def by_tensor(report, layer=""):
     return {r["tensor"]: r for r in report.records() if r["layer"] == layer and r["active"]}
-
-
-def wide_ranged(*shape):
-    return torch.randn(shape) * (4 * torch.randn(shape)).exp() * (torch.rand(shape) > 0.1)
-
-
-def figures(x, rounded):
-    x = x.double()
-    flushed = ((rounded == 0) & (x != 0)).sum() / (x != 0).sum()
-    return float(flushed), -20 * math.log10(error(rounded, x))
 
 
 def test_every_cast_of_every_recipe_matches_the_oracle():
