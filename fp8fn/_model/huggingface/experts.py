@@ -74,10 +74,12 @@ def top_k(module: nn.Module, experts: str) -> int:
 
 
 def router_bias(module: nn.Module, experts: str) -> str | None:
-    """The name of the tensor that steers the choice of `experts` but not their weights."""
+    """The name of the tensor that steers the choice of `experts`, if it has an entry for each."""
     prefix, parent = experts.rpartition(".")[0], parent_of(module, experts)
     tensors = (*parent.named_buffers(prefix), *parent.named_parameters(prefix))
-    return next((name for name, _ in tensors if name.rpartition(".")[2] in _BIASES), None)
+    number = len(module.get_parameter(join_name(experts, "down_proj")))
+    found = (name for name, x in tensors if x.numel() == number)
+    return next((name for name in found if name.rpartition(".")[2] in _BIASES), None)
 
 
 def activate(experts: Any, x: Tensor) -> Tensor:
