@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fp8fn._internals import has_hooks, tensor_dicts
 from fp8fn._layers.grouped.linear import Rows, apply_grouped
 from fp8fn._layers.grouped.mlp import ACTIVATIONS, Experts, apply_experts
-from fp8fn._layers.weights import Weight
+from fp8fn._layers.weights import Bins, Weight
 from fp8fn._model.context import NO_INPUTS, Converted, LayerInputs, Sowing, mix_in
 from fp8fn._model.huggingface.experts import ExpertsLayout, activate, experts_layout
 from fp8fn._model.huggingface.modules import known_class
@@ -130,11 +130,20 @@ class Fp8Experts(Sowing):
         return self.fp8_inputs.parts or (NO_INPUTS, NO_INPUTS)
 
     def fp8_stack(self, name: str, inputs: LayerInputs) -> Weight:
-        config, values = self.fp8_config, getattr(self, name)
+        config, values, bins = self.fp8_config, getattr(self, name), self.fp8_bins(inputs)
         if inputs.stored is not None:
-            return Weight.stored(inputs.stored, config.recipe, inputs.bins)
+            return Weight.stored(inputs.stored, config.recipe, bins)
         values = values.mT if config.layout.transposed else values
-        return Weight.fresh(values, config.recipe, inputs.bins)
+        if inputs.casts is not None:
+            return Weight.precast(values, inputs.casts, config.recipe, bins)
+        return Weight.fresh(values, config.recipe, bins)
+
+    def fp8_bins(self, inputs: LayerInputs) -> Bins:
+        """The state of the experts that this rank has."""
+        return inputs.bins
+
+    def fp8_is_gathered(self) -> bool:
+        return False
 
 
 def convert_experts(module: nn.Module, config: ExpertsConfig) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fp8fn._layers.grouped.mlp import LAYERS
-from fp8fn._layers.weights import Bins, linear_bins
+from fp8fn._layers.weights import Bins, Weight, linear_bins
 from fp8fn._model import precast
 from fp8fn._model.arguments import Params, State, check_names
 from fp8fn._model.context import NO_INPUTS, LayerInputs
@@ -28,13 +28,17 @@ _DELAYED = Recipe.named("delayed")
 
 
 class Held(NamedTuple):
-    """A converted layer's weight, which callers pass as `key`. Experts have two `part`s."""
+    """A converted layer's weight, which callers pass as `key`. Experts have two `part`s.
+
+    The `label` tells it from the weights of other models.
+    """
 
     layer: str
     part: int | None
     key: str
     recipe: Recipe
     transposed: bool
+    label: str
 
 
 class LayerTable:
@@ -63,7 +67,8 @@ class LayerTable:
                 parts = {None: layer.fp8_weight_name}
             for part, attribute in parts.items():
                 if key := self.slots.get(slot := join_name(name, attribute)):
-                    self.held[slot] = Held(name, part, key, recipe, config.transposed)
+                    label = f"{name if part is None else slot} under {recipe!r}"
+                    self.held[slot] = Held(name, part, key, recipe, config.transposed, label)
         stateful = {name for name, recipe in selection.recipes.items() if recipe.delayed}
         self.delayed = tuple(n for n in self._modules if n in stateful or n in selection.idle)
 
@@ -109,20 +114,40 @@ class LayerTable:
                 )
         return {name: own for name, own in inputs.items() if name in self._selection.recipes}
 
-    def castable(self, params: Params) -> precast.Weights:
-        """The linear layers in FP8 that cast a whole weight, with that weight."""
-        return [
-            (self._modules[one.layer].fp8_config, weight)
+    def castable(self, params: Params) -> dict[str, Held]:
+        """By slot, the FP8 layers' weights that are tensors and that no rank gathers."""
+        return {
+            slot: one
             for slot, one in self.held.items()
             if quantizes(one.recipe)
-            and slot == join_name(one.layer, "weight")
-            and isinstance(weight := params[one.key], Tensor)
-        ]
+            and not self._modules[one.layer].fp8_is_gathered()
+            and isinstance(params[one.key], Tensor)
+        }
+
+    def fresh_weights(self, params: Params, inputs: Inputs) -> dict[str, Weight]:
+        """The `castable` weights as their layers read them, by label."""
+        weights = {}
+        for name, part, key, recipe, transposed, label in self.castable(params).values():
+            values: Any = params[key]
+            own = inputs.get(name, NO_INPUTS)
+            bins = (
+                self._modules[name].fp8_bins(own.parts[part])
+                if part is not None and own.parts
+                else own.bins
+            )
+            weights[label] = Weight.fresh(values.mT if transposed else values, recipe, bins)
+        return weights
+
+    def place_casts(self, given: Any, params: Params, inputs: Inputs) -> None:
+        """Each layer gets its part of what `precast.cast_all` made."""
+        casts = precast.checked(given, self.fresh_weights(params, inputs))
+        for one in self.castable(params).values():
+            _add(inputs, one, casts=casts[one.label])
 
     def storable(self) -> dict[str, Callable[[Tensor], Quantized]]:
         """How to quantize each weight that nothing else uses, by the parameter's name."""
         casts: dict[str, Callable[[Tensor], Quantized]] = {}
-        for name, part, key, recipe, transposed in self.held.values():
+        for name, part, key, recipe, transposed, _ in self.held.values():
             parent = self._modules[name.rpartition(".")[0]]
             if self.users[key] == 1 and recipe.forward and not has_dora(parent):
                 block = recipe.forward[1]
@@ -141,16 +166,22 @@ class LayerTable:
             if slot not in self.held:
                 tensors[slot] = dequantize(q)
                 continue
-            name, part, key, _, transposed = self.held[slot]
-            check_quantized("apply", f"params[{key!r}]", q)
+            one = self.held[slot]
+            check_quantized("apply", f"params[{one.key!r}]", q)
             nan = torch.full((), torch.nan, dtype=q.carrier.dtype, device=q.data.device)
-            tensors[slot], own = nan.expand(q.shape), inputs.get(name, NO_INPUTS)
-            if part is None:
-                inputs[name] = LayerInputs(own.bins, stored=q.mT if transposed else q)
-                continue
-            q, parts = with_own_scales(q), list(own.parts or (NO_INPUTS, NO_INPUTS))
-            parts[part] = LayerInputs(parts[part].bins, stored=q.mT if transposed else q)
-            inputs[name] = LayerInputs(parts=tuple(parts))
+            tensors[slot], q = nan.expand(q.shape), q if one.part is None else with_own_scales(q)
+            _add(inputs, one, stored=q.mT if one.transposed else q)
+
+
+def _add(inputs: Inputs, weight: Held, **fields: Any) -> None:
+    """Give a weight's layer these inputs beside its state."""
+    own = inputs.get(weight.layer, NO_INPUTS)
+    if weight.part is None:
+        inputs[weight.layer] = LayerInputs(own.bins, **fields)
+    else:
+        parts = list(own.parts or (NO_INPUTS, NO_INPUTS))
+        parts[weight.part] = LayerInputs(parts[weight.part].bins, **fields)
+        inputs[weight.layer] = LayerInputs(parts=tuple(parts))
 
 
 def inputs_of(where: str, name: str, state: Any, experts: int | None) -> LayerInputs:

@@ -52,16 +52,15 @@ def obstacle(layer: nn.Module, parent: nn.Module) -> str | None:
 
 
 class LinearConfig(NamedTuple):
-    """A `transposed` layer holds its weight as [K, N]. The `label` tells it from other models'."""
+    """A `transposed` layer holds its weight as [K, N]."""
 
     name: str
     recipe: Recipe
     transposed: bool
-    label: str
 
     @staticmethod
     def of(name: str, layer: nn.Module, recipe: Recipe) -> "LinearConfig":
-        return LinearConfig(name, recipe, is_conv1d(layer), f"{name} under {recipe!r}")
+        return LinearConfig(name, recipe, is_conv1d(layer))
 
 
 class Fp8Linear(Converted):
@@ -97,6 +96,9 @@ class Fp8Linear(Converted):
         if casts is not None:
             return Weight.precast(values, casts, config.recipe, bins)
         return Weight.fresh(values, config.recipe, bins)
+
+    def fp8_is_gathered(self) -> bool:
+        return self.fp8_weight_name != "weight"
 
     def fp8_bias(self) -> Tensor | None:
         return self.bias

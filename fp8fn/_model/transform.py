@@ -18,7 +18,7 @@ from fp8fn._model import precast
 from fp8fn._model.arguments import Params, State, check_filled, check_names, check_params
 from fp8fn._model.audit import Audit
 from fp8fn._model.blocks import Recomputed, compile_blocks
-from fp8fn._model.context import NO_CONTEXT, NO_INPUTS, Context, LayerInputs, mix_in
+from fp8fn._model.context import NO_CONTEXT, Context, mix_in
 from fp8fn._model.converters import convert
 from fp8fn._model.dither import dithered, warn_if_narrow
 from fp8fn._model.huggingface.balancing import open_balancing
@@ -184,9 +184,8 @@ class Transformed:
         bitwise those without. `apply` raises if a sample of the weights has changed since.
         """
         device = check_params(params, self._shapes)
-        return precast.cast_all(
-            self._table.castable(params), self._table.state_inputs(state, device)
-        )
+        inputs = self._table.state_inputs(state, device)
+        return precast.cast_all(self._table.fresh_weights(params, inputs))
 
     def apply(self, params: Params, state: Any, /, *args: Any, **kwargs: Any) -> Any:
         """What `module(*args, **kwargs)` returns, with these parameters and this scale state.
@@ -409,8 +408,7 @@ class Transformed:
         tensors = {slot: named[name] for slot, name in self._table.slots.items()}
         inputs, kwargs = self._table.state_inputs(state, device), dict(kwargs)
         if (fp8_weights := kwargs.pop("fp8_weights", None)) is not None:
-            for name, casts in precast.by_layer(fp8_weights, self._table.castable(params)).items():
-                inputs[name] = LayerInputs(inputs.get(name, NO_INPUTS).bins, casts=casts)
+            self._table.place_casts(fp8_weights, params, inputs)
         if _has_quantized(params):
             self._table.place_quantized(tensors, inputs)
         context = self._with_tokens(context, args, kwargs)
@@ -425,9 +423,12 @@ class Transformed:
 
     def _call_audited(self, params: Params, tensors: Tensors, inputs: Inputs, *rest: Any) -> Any:
         stored = [name for name, own in inputs.items() if own.stored is not None]
-        names = {*stored, *(config.name for config, _ in self._table.castable(params))}
-        held = self._table.held.items()
-        weights = {one.layer: tensors[slot] for slot, one in held if one.layer in names}
+        cast, held = self._table.castable(params), self._table.held.items()
+        weights = {
+            one.layer: tensors[slot]
+            for slot, one in held
+            if one.part is None and (slot in cast or one.layer in stored)
+        }
         with Audit(weights, params.values(), stored) as audit:
             result = self._call(tensors, inputs, *rest)
         self._audited.add(_has_quantized(params))

@@ -198,6 +198,22 @@ def test_delayed_state_has_an_entry_for_each_expert_and_may_lack_them_all():
     assert_same(model.apply(params, old, tokens).logits, model.apply(params, state, tokens).logits)
 
 
+@pytest.mark.parametrize("recipe", ["delayed", "rowwise_with_gw_hp"])
+def test_microbatches_share_the_casts_of_the_experts(recipe):
+    model, tokens = fp8fn.transform(tiny_moe("gpt_oss"), recipe), batch()[0]
+    params, state = model.init()
+    step = fp8fn.value_and_grad(
+        lambda params, state, casts: model.loss(
+            params, state, tokens, labels=tokens, fp8_weights=casts
+        ),
+        (0, 1),
+    )
+    casts, expected = model.cast_weights(params, state), step(params, state, None)
+    with Watch() as watch:
+        assert_same(step(params, state, casts), expected)
+    assert {args[0].ndim for args in watch.arguments("fp8fn::grouped_cast")} == {2}
+
+
 def test_the_module_form_advances_the_experts_state_and_survives_pickling():
     model, tokens = fp8fn.transform(tiny_moe(**BALANCED), "delayed"), batch()[0]
     module, (params, state) = pickle.loads(pickle.dumps(model.to_module())), model.init()

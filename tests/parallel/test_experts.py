@@ -152,10 +152,11 @@ def in_fp8(module, mesh, recipe, tokens):
     model = parallelize(module, mesh, recipes) if mesh else fp8fn.transform(module, recipes)
     params, state = model.init()
     params = model.quantize_frozen(params)
+    casts = model.cast_weights(params, state) if mesh else None
     frozen = {name: params.pop(name) for name in model.frozen}
 
     def loss(params, state, frozen, tokens):
-        return model.loss(params | frozen, state, tokens, labels=tokens)
+        return model.loss(params | frozen, state, tokens, labels=tokens, fp8_weights=casts)
 
     if mesh:
         specs = [{name: model.specs[name] for name in tree} for tree in (params, frozen)]

@@ -175,7 +175,9 @@ def _backward(
         grad_x = route.grad_input(casts, groups, fetch, input_dtype)
         grad_x = grad_x if index is None else grad_x.index_select(0, groups.places)
     if for_bias:
-        grad_bias = route.grad_bias(rows.values(groups, grad.dtype).data, groups, bias_dtype)
+        grad_bias = route.grad_bias(
+            rows.values(grad.dtype, route.plan.padded).data, groups, bias_dtype
+        )
     return (grad_x,), pending(), grad_bias
 
 

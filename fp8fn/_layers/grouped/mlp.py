@@ -20,6 +20,7 @@ from fp8fn.kernels.cast.specs import Operand, OperandSpec
 from fp8fn.kernels.formats import Cast, wide
 from fp8fn.kernels.grouped.cast import Matrices, prepare
 from fp8fn.kernels.grouped.groups import Groups, groups_of_experts, sum_rows
+from fp8fn.kernels.targets import TILE
 
 LAYERS = ("gate_up", "down")
 
@@ -175,7 +176,7 @@ def _backward(
     )
     factors = factors[:, None].to(last.dtype)
     with torch.enable_grad():
-        leaf = _decoded(early, last.dtype, grad).detach().requires_grad_()
+        leaf = _decoded(early, last, grad).detach().requires_grad_()
         hidden = activation(leaf)
     input_t = last.input_t(Matrices(hidden.detach() * factors), groups) if of_down.values else None
     of_last = last.grad_weight(casts, saved[1]._replace(input_t=input_t), groups, down, of_down)
@@ -202,21 +203,27 @@ def _backward(
 
 
 def _residual(route: GroupedRoute, early: Tensor, groups: Groups) -> Operand:
-    """In FP8 with a power of two for each row, unless a backward matmul is in high precision."""
+    """In FP8 under powers of two, unless a backward matmul is in high precision.
+
+    Runs spare a GPU the pass that would find each row's amax.
+    """
     if not (route.plan.grad_input.a and route.plan.grad_weight.a):
         return Operand(early)
-    spec = OperandSpec(Cast(torch.float8_e4m3fn, blocks.ROW, True), True, False, route.plan.padded)
+    block = (1, TILE) if route.plan.padded and early.shape[1] % TILE == 0 else blocks.ROW
+    spec = OperandSpec(Cast(torch.float8_e4m3fn, block, True), True, False, route.plan.padded)
     return prepare(Matrices(early), groups, spec, None).straight or Operand(early)
 
 
-def _decoded(early: Operand, dtype: torch.dtype, earlier: Tensor) -> Tensor:
+def _decoded(early: Operand, route: GroupedRoute, earlier: Tensor) -> Tensor:
     """The values of a `_residual`. A compiled graph has them only once `earlier` exists."""
     data, scale, _ = early
     if scale is None:
-        return ops.after(data, earlier)
-    if data.is_cpu:
-        return ops.decode(data, ops.after(scale, earlier), list(blocks.ROW), dtype)
-    return (data.to(dtype) * ops.after(scale, earlier)).to(dtype)  # which a compiler can fuse
+        return data
+    scale, dtype = ops.after(scale, earlier), route.dtype
+    if not route.plan.padded:
+        return ops.decode(data, scale, list(blocks.ROW), dtype)
+    runs = data.to(torch.bfloat16).unflatten(1, (scale.shape[1], -1))  # a compiler fuses all this
+    return (runs * scale.unsqueeze(2).to(torch.bfloat16)).flatten(1).to(dtype)
 
 
 _mlp = custom_vjp(_forward, _backward)

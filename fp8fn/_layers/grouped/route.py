@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fp8fn._autodiff.custom_vjp import without_gradient
+from fp8fn._internals import in_graph
 from fp8fn._layers.plan import Plan, plan_for
 from fp8fn._layers.weights import Stored, Weight
 from fp8fn._recipe import Recipe
@@ -83,6 +85,8 @@ class GroupedRoute:
 
     def weight(self, weight: Weight, earlier: Tensor | None = None) -> Fetch:
         """W for forward or, once the gradient `earlier` exists, W.mT for backward."""
+        if weight.source is None and (precast := weight.casts[earlier is not None]):
+            return lambda: (precast, weight.casts.amax)  # type: ignore[return-value]
         return lambda: self.operand(matrices_of(weight), weight.bins[1], earlier)
 
     def operand(
@@ -92,7 +96,7 @@ class GroupedRoute:
         spec = self.weight_spec(earlier)
         stack, bins = stack if earlier is None else stack.mT, bins if stack.scale is None else None
         if spec is None:
-            return stack.values(None, self.dtype), None
+            return stack.values(self.dtype), None
         fits = (stack.data.dtype, stack.block) == (spec.cast.dtype, spec.cast.block)
         if fits and not (self.plan.padded and stack.data.stride(2) != 1):
             return Operand(stack.data, stack.scale), None
@@ -169,7 +173,7 @@ class GroupedRoute:
         wanted = [spec if used else None for spec, used in zip(specs, uses, strict=True)]
         straight, transposed, amax = prepare(x, groups, wanted[0], wanted[1], bins)
         if (uses[0] and not straight) or (uses[1] and not transposed):
-            values = x.values(groups, self.dtype).data
+            values = x.values(self.dtype, self.plan.padded).data
             straight = straight or (Operand(values) if uses[0] else None)
             transposed = transposed or (Operand(values.mT) if uses[1] else None)
         return Casts(straight, transposed, amax)
@@ -183,12 +187,22 @@ class Saved(NamedTuple):
     weight_amax: Tensor | None
 
 
+@in_graph
+def cast_stack(weight: Weight) -> Casts:
+    """`cast_weight` for a stack."""
+
+    def run(values: Tensor, bins: Tensor | None) -> Casts:
+        plan = route_for(weight, values, values.dtype).plan
+        return prepare(Matrices(values), None, plan.forward.b, plan.grad_input.b, bins)
+
+    return without_gradient(run, weight.values, weight.bins[1])
+
+
 def matrices_of(weight: Weight) -> Matrices:
     """The stack that this rank holds."""
-    if weight.casts.straight is None:
-        return Matrices(weight.values)
     storage = getattr(weight.source, "storage", weight.source)
-    assert isinstance(storage, Stored)
+    if not isinstance(storage, Stored):
+        return Matrices(weight.values)
     (data, grid, _), cast = storage.read(weight)
     return Matrices(data, grid, cast.block[1:])
 

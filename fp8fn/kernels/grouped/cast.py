@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp8fn.kernels import blocks, ops
+from fp8fn.kernels import ops
 from fp8fn.kernels.blocks import Block
 from fp8fn.kernels.cast import specs
 from fp8fn.kernels.cast.specs import Casts, Operand, OperandSpec, cast_spec
-from fp8fn.kernels.gemm import cpu
 from fp8fn.kernels.grouped import reference
-from fp8fn.kernels.grouped.groups import Groups, gather_rows
-from fp8fn.kernels.grouped.reference import transposed
+from fp8fn.kernels.grouped.groups import Groups, sum_rows
+from fp8fn.kernels.grouped.reference import empty_casts, transposed
 
 
 class Matrices(NamedTuple):
@@ -31,14 +30,14 @@ class Matrices(NamedTuple):
     def mT(self) -> "Matrices":
         return Matrices(*transposed(Operand(self.data, self.scale))[:2], self.block[::-1])
 
-    def values(self, groups: Groups | None, dtype: torch.dtype) -> Operand:
+    def values(self, dtype: torch.dtype, triton: bool = False) -> Operand:
         """The operand of a matmul in high precision."""
         x = self.data
         if self.scale is not None:
             x = ops.decode(x, self.scale, [*[1] * (x.ndim - 2), *self.block], dtype)
-        if self.rows is None or groups is None:
-            return Operand(x.to(dtype))
-        return Operand(gather_rows(x.to(dtype), self.rows, list(groups)))
+        if self.rows is not None and triton:
+            return Operand(sum_rows(x, self.rows.unsqueeze(1), None, dtype, True))
+        return Operand((x if self.rows is None else x.index_select(0, self.rows)).to(dtype))
 
 
 def prepare(
@@ -82,57 +81,29 @@ def _prepare(
     )
 
 
-def _empty(
-    x: Tensor,
-    _: Any,
-    __: Any,
-    index: Any,
-    groups: Sequence[Tensor],
-    bins: Any,
-    spec: str,
-    *___: Any,
-) -> list[Tensor]:
-    """Data and scales for each distinct side, and then the amaxes if there is a state."""
-    *stack, rows, cols = x.shape
-    count = groups[0].shape[0] if groups else stack[0]
-    rows, results = rows if index is None else index.shape[0], []
-    for side in (how := specs.parse(spec)).sides[0]:
-        narrow = x.dtype == torch.bfloat16 and side.cast.power_of_two and cpu.has_bf16(x)
-        dtype = side.cast.dtype if side.stored else x.dtype if narrow else torch.float32
-        extent = side.cast.block[0]
-        down, across = blocks.grid((rows, cols), side.cast.block)
-        if groups and extent != 1:  # each group may end in a short block
-            down = count if extent == -1 else down + count
-        shape = (cols, rows) if side.column_major else (rows, cols)
-        data = x.new_empty((*stack, *shape), dtype=dtype)
-        scale = (x.new_empty if how.triton else x.new_ones)(
-            (*stack, down, across), dtype=torch.float32
-        )
-        results += [data.mT if side.column_major else data, scale]
-    return results if bins is None else [*results, x.new_empty(count, dtype=torch.float32)]
+def _fake(
+    x: Tensor, _: Any, __: Any, rows: Any, groups: Any, bins: Any, spec: str, *___: Any
+) -> Any:
+    return empty_casts(specs.parse(spec), x, rows, groups[0] if groups else None, bins is not None)
 
 
-@ops.operator(_empty)
+@ops.operator(_fake)
 def grouped_cast(
     x: Tensor,
     scale: Tensor | None,
     block: list[int],
-    index: Tensor | None,
+    rows: Tensor | None,
     groups: Sequence[Tensor],
     bins: Tensor | None,
     spec: str,
     earlier: Tensor | None,
 ) -> list[Tensor]:
-    how, results = specs.parse(spec), _empty(x, scale, block, index, groups, bins, spec)
-    outputs = [*zip(how.sides[0], map(Operand, results[::2], results[1::2]), strict=True)]
-    run: Any = reference.cast
-    if how.triton and results[0].numel():
+    """What `empty_casts` lists."""
+    how, layout = specs.parse(spec), Groups(*groups) if groups else None
+    if how.triton and x.shape[-1] and (layout or x.numel()):
         from fp8fn.kernels.triton import grouped_cast as kernel
 
-        run = kernel.cast
-    elif x.is_meta:
-        return results
-    amax = None if bins is None else results[-1]
-    layout = Groups(*groups) if groups else None
-    run(Operand(x, scale), tuple(block), index, layout, bins, outputs, amax)
-    return results
+        return kernel.cast(how, Operand(x, scale), tuple(block), rows, layout, bins)
+    if x.is_meta:
+        return _fake(x, scale, block, rows, groups, bins, spec)
+    return reference.cast(how, Operand(x, scale), tuple(block), rows, layout, bins)

@@ -5,7 +5,6 @@ one, so that no tile spans two groups and no GEMM meets an empty one. The matrix
 most padding that any routing needs. Rows behind the last group are never written or read.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,7 +22,7 @@ class Groups(NamedTuple):
     Attributes:
         sizes, starts, ends: [E]. A group's padding lies between its last row and its end.
         owners: [P], the group of each place.
-        sources: [P], the row that each place holds. For padding it is any row.
+        sources: [P], the row that each place holds, and -1 for padding.
         places: [A], the place of each row.
     """
 
@@ -60,9 +59,7 @@ def groups_of_experts(experts: Tensor, count: int, padded: bool) -> list[Tensor]
     ids, order = experts.long().sort(stable=True)
     edges = torch.searchsorted(ids, torch.arange(count + 1, device=ids.device), out_int32=True)
     require(edges[-1] - edges[0] == len(ids), f"experts must hold indices from 0 to {count - 1}.")
-    *same, sources, places = _arrange(edges.diff(), len(ids), padded)
-    sources = order.int().index_select(0, sources) if len(ids) else sources
-    return [*same, sources, torch.empty_like(places).scatter_(0, order, places)]
+    return list(_arrange(edges.diff(), len(ids), padded, order))
 
 
 def require(condition: Tensor, message: str) -> None:
@@ -72,37 +69,28 @@ def require(condition: Tensor, message: str) -> None:
         raise ValueError(message)
 
 
-def _arrange(sizes: Tensor, rows: int, padded: bool) -> Groups:
+def _arrange(sizes: Tensor, rows: int, padded: bool, order: Tensor | None = None) -> Groups:
+    """For rows that are sorted by group once they are taken in `order`."""
     lengths = (sizes.clamp_min(1) + (TILE - 1)) & -TILE if padded else sizes
     ends, unpadded = (x.cumsum(0, dtype=torch.int32) for x in (lengths, sizes))
     starts = ends - lengths
-    shifts = starts + sizes - unpadded
     index = torch.arange(_room(rows, len(sizes), padded), dtype=torch.int32, device=sizes.device)
     owners = torch.searchsorted(ends[:-1], index, right=True, out_int32=True)
     of_rows = torch.searchsorted(unpadded[:-1], index[:rows], right=True)
-    sources = (index - shifts.index_select(0, owners)).clamp_(0, max(rows - 1, 0))
-    places = index[:rows] + shifts.index_select(0, of_rows)
+    places = index[:rows] + (starts + sizes - unpadded).index_select(0, of_rows)
+    places = places if order is None else torch.empty_like(places).scatter_(0, order, places)
+    sources = torch.full_like(index, -1).scatter_(0, places.long(), index[:rows])
     return Groups(sizes, starts, ends, owners, sources, places)
-
-
-@operator(lambda x, index, groups: x.new_empty((index.shape[0], x.shape[1])))
-def gather_rows(x: Tensor, index: Tensor, groups: Sequence[Tensor]) -> Tensor:
-    """The grouped matrix of the rows `index` of `x`, with zeros for padding."""
-    sizes, starts, _, owners, _, places = groups
-    if not len(places):
-        return x.new_zeros((len(index), x.shape[1]))
-    rows = x.index_select(0, index)
-    if len(index) > len(places):
-        last = (starts + sizes).index_select(0, owners)
-        rows.masked_fill_((torch.arange(len(index), device=x.device) >= last)[:, None], 0)
-    return rows
 
 
 @operator(lambda x, places, _, dtype, __: x.new_empty((places.shape[0], x.shape[1]), dtype=dtype))
 def sum_rows(
     x: Tensor, places: Tensor, weights: Tensor | None, dtype: torch.dtype, triton: bool
 ) -> Tensor:
-    """For each token, the sum in fp32 of its rows `places` [T, k] of `x`, times `weights`."""
+    """For each token, the sum in fp32 of its rows `places` [T, k] of `x`, times `weights`.
+
+    For Triton, the place -1 stands for zeros.
+    """
     if triton and places.numel() and x.shape[1]:
         from fp8fn.kernels.triton import grouped_sum
 

@@ -77,8 +77,7 @@ def choose(
 def _empty(
     a: Tensor, b: Tensor, groups: Sequence[Tensor], dtype: torch.dtype, *_: object
 ) -> Tensor:
-    stack = groups[0].shape if b.ndim == 2 else ()
-    return a.new_empty((*stack, *a.shape[:-1], b.shape[-2]), dtype=dtype)
+    return reference.empty_product(a, b, groups[0] if groups else None, dtype)
 
 
 @ops.operator(_empty)
@@ -101,13 +100,10 @@ def grouped_matmul(
     layout = Groups(*groups) if groups else None
     if gemm and gemm != TRITON_GEMM and layout and vendor.takes(gemm, a, b, layout):
         return vendor.matmul(left[0], right[0], layout, gemm, fast_accum).to(dtype)
-    out = _empty(a, b, groups, dtype)
     if gemm is None and not a.is_meta:
-        reference.matmul(*left, *right, layout, out)
-    elif gemm is None or a.numel() == 0 or b.numel() == 0:
-        out.zero_()
-    else:
-        from fp8fn.kernels.triton import grouped_gemm
+        return reference.matmul(*left, *right, layout, dtype)
+    if gemm is None or a.numel() == 0 or b.numel() == 0:
+        return _empty(a, b, groups, dtype).zero_()
+    from fp8fn.kernels.triton import grouped_gemm
 
-        grouped_gemm.matmul(*left, *right, layout, out)
-    return out
+    return grouped_gemm.matmul(*left, *right, layout, dtype)

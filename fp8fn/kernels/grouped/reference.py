@@ -12,7 +12,7 @@ from torch import Tensor
 from fp8fn.kernels import blocks, ops
 from fp8fn.kernels.blocks import Block
 from fp8fn.kernels.cast import emulation
-from fp8fn.kernels.cast.specs import Operand, Side
+from fp8fn.kernels.cast.specs import CastSpec, Operand
 from fp8fn.kernels.formats import FP32_MANTISSA, wide
 from fp8fn.kernels.gemm import cpu
 from fp8fn.kernels.grouped.groups import Groups
@@ -45,28 +45,49 @@ def _merged(sizes: Sequence[int], extent: int, width: int) -> list[int]:
     return runs
 
 
+def empty_casts(
+    how: CastSpec, x: Tensor, rows: Tensor | None, sizes: Tensor | None, observed: bool
+) -> list[Tensor]:
+    """Room for the data and scales of each side, and then for the amaxes [E] if `observed`."""
+    *stack, height, width = x.shape
+    count = stack[0] if sizes is None else sizes.shape[0]
+    height, results = height if rows is None else rows.shape[0], []
+    for side in how.sides[0]:
+        narrow = x.dtype == torch.bfloat16 and side.cast.power_of_two and cpu.has_bf16(x)
+        dtype = side.cast.dtype if side.stored else x.dtype if narrow else torch.float32
+        (down, across), extent = blocks.grid((height, width), side.cast.block), side.cast.block[0]
+        if not stack and extent != 1:  # each group may end in a short block
+            down = count if extent == -1 else down + count
+        shape = (width, height) if side.column_major else (height, width)
+        data = x.new_empty((*stack, *shape), dtype=dtype)
+        scale = x.new_ones((*stack, down, across), dtype=torch.float32)
+        results += [data.mT if side.column_major else data, scale]
+    return [*results, x.new_zeros(count, dtype=torch.float32)] if observed else results
+
+
 def cast(
+    how: CastSpec,
     x: Operand,
     block: Block,
     index: Tensor | None,
     groups: Groups | None,
     bins: Tensor | None,
-    outputs: Sequence[tuple[Side, Operand]],
-    amax: Tensor | None,
-) -> None:
-    """Fill `outputs`, and `amax` [E] if it is given."""
+) -> list[Tensor]:
+    """The casts of `x`, or of its rows `index`, as `empty_casts` lists them."""
+    results = empty_casts(how, x.data, index, groups.sizes if groups else None, bins is not None)
+    outputs = list(zip(how.sides[0], results[::2], results[1::2], strict=False))
     values = x.data
     if x.scale is not None:
         values = emulation.decode(values, x.scale, (1,) * (values.ndim - 2) + block)
     sizes = groups.sizes.tolist() if groups else [values.shape[1]] * len(values)
     values = values.flatten(0, -2) if index is None else values.index_select(0, index)
-    for kind in dict.fromkeys(side.cast for side, _ in outputs if sizes):
+    for kind in dict.fromkeys(side.cast for side in how.sides[0] if sizes):
         runs = _merged(sizes, kind.block[0], values.shape[1])
-        forms = [side.stored for side, _ in outputs if side.cast == kind]
+        forms = [side.stored for side in how.sides[0] if side.cast == kind]
         targets = [
             _split(Operand(data.flatten(0, -2), scale.flatten(0, -2)), kind.block, runs)
-            for side, (data, scale, _) in outputs
-            if side.cast == kind and scale is not None
+            for side, data, scale in outputs
+            if side.cast == kind
         ]
         for g, (rows, *parts) in enumerate(zip(values.split(runs), *targets, strict=True)):
             datas, scale, found = emulation.cast(
@@ -75,17 +96,29 @@ def cast(
             for data, (target, grid, _) in zip(datas, parts, strict=True):
                 target.copy_(data)
                 grid.copy_(scale)
-            if amax is not None:
-                amax[g] = found.reshape(())
+            if bins is not None:
+                results[-1][g] = found.reshape(())
+    return results
+
+
+def empty_product(a: Tensor, b: Tensor, sizes: Tensor | None, dtype: torch.dtype) -> Tensor:
+    stack = sizes.shape if sizes is not None and b.ndim == 2 else ()
+    return a.new_empty((*stack, *a.shape[:-1], b.shape[-2]), dtype=dtype)
 
 
 def matmul(
-    a: Operand, block_a: Block, b: Operand, block_b: Block, groups: Groups | None, out: Tensor
-) -> None:
-    """Fill `out` with each group's A times the transpose of its B."""
+    a: Operand,
+    block_a: Block,
+    b: Operand,
+    block_b: Block,
+    groups: Groups | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Each group's A times the transpose of its B."""
     sizes = groups.sizes.tolist() if groups else []
+    out = empty_product(a.data, b.data, groups.sizes if groups else None, dtype)
     if out.numel() == 0:
-        return
+        return out
     narrow = (
         out.dtype == torch.bfloat16 and cpu.has_bf16(out) and all(map(_is_exact_in_bf16, (a, b)))
     )
@@ -104,6 +137,7 @@ def matmul(
             torch.mm(x.bfloat16(), y.bfloat16().mT, out=part)
         else:
             part.copy_(ops.multiply(x.to(wide(x.dtype)), y.to(wide(y.dtype))))
+    return out
 
 
 def _is_exact_in_bf16(x: Operand) -> bool:

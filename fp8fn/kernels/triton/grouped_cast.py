@@ -3,7 +3,7 @@
 As in the dense casts, another kernel first finds the amaxes of blocks that exceed a tile.
 """
 
-from collections.abc import Sequence
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +12,12 @@ import triton.language as tl
 from torch import Tensor
 
 from fp8fn.kernels.blocks import Block
-from fp8fn.kernels.cast.specs import Operand, Side, fits_a_tile
+from fp8fn.kernels.cast.specs import CastSpec, Operand, fits_a_tile, parse
 from fp8fn.kernels.grouped.groups import Groups
-from fp8fn.kernels.triton import casts, launch, tiles
+from fp8fn.kernels.grouped.reference import empty_casts
+from fp8fn.kernels.triton import casts, program, tiles
 from fp8fn.kernels.triton.launch import Launch
+from fp8fn.kernels.triton.program import Blueprint, Step
 from fp8fn.kernels.triton.sources import block_index
 from fp8fn.kernels.triton.tiles import Span, Value
 
@@ -29,8 +31,17 @@ class Strided(NamedTuple):
     col: int
 
 
+class Layout(NamedTuple):
+    """The fields of `Groups` that kernels read. Their shapes vary little with the routing."""
+
+    sizes: Any = None
+    starts: Any = None
+    ends: Any = None
+    owners: Any = None
+
+
 class Source(NamedTuple):
-    """`Matrices` of `rows` by `cols`, and for a grouped matrix its `Groups`."""
+    """`Matrices` of `rows` by `cols`, and for a grouped matrix its `Layout`."""
 
     data: Strided
     scale: Strided | None
@@ -136,45 +147,49 @@ def strided(x: Tensor, block: Block = ()) -> Strided:
 
 
 def cast(
+    how: CastSpec,
     x: Operand,
     block: Block,
     index: Tensor | None,
     groups: Groups | None,
     bins: Tensor | None,
-    outputs: Sequence[tuple[Side, Operand]],
-    amax: Tensor | None,
-) -> None:
+) -> list[Tensor]:
     """`reference.cast`."""
-    (first, (like, *_)), results = outputs[0], list[Result]()
-    *stack, rows, cols = like.shape
+    data, scale, _ = x
+    if index is not None and not data.is_meta:  # so that one plan serves any number of tokens
+        data, scale = data[:1], None if scale is None else scale[:1]
+    state = None if bins is None else bins.contiguous()
+    results = program.run(
+        _plan, (how.text, block), [data, scale, index, state, *Layout(*(groups or ())[:4])]
+    )
+    return results[-2 * len(how.sides[0]) :] + results[: bins is not None]
+
+
+def _plan(static: Any, inputs: list[Any], device: torch.device) -> Blueprint:
+    """The results are the amaxes, of which those for a state come first, and then the casts."""
+    (text, block), (data, scale, index, bins, *layout) = static, inputs
+    how, groups = parse(text), None if layout[0] is None else Layout(*layout)
+    sides, made = how.sides[0], empty_casts(how, data, index, layout[0], False)
     grids: dict[Block, Tensor] = {}
-    for side, (data, scale, _) in outputs:
-        assert scale is not None
-        own = side.cast.block
-        if not fits_a_tile(own) and own not in grids:
-            grids[own] = torch.zeros_like(scale) if amax is None else amax.zero_()
-        repeats = tl.constexpr(bool(results) and side.cast == first.cast)
-        bits = strided(data.view(torch.uint8)), strided(scale.view(torch.int32), own)
+    results: list[Result] = []
+    for side, cast, grid in zip(sides, made[::2], made[1::2], strict=True):
+        if not fits_a_tile(own := side.cast.block):
+            grids.setdefault(own, torch.empty_like(grid if bins is None else grid.flatten()))
+        bits = strided(cast.view(torch.uint8)), strided(grid.view(torch.int32), own)
+        repeats = tl.constexpr(bool(results) and side.cast == sides[0].cast)
         results.append(Result(casts.span(own, grids.get(own)), *bits, repeats))
 
-    grid = None if x.scale is None else strided(x.scale)
-    extents = map(tl.constexpr, block or (1, 1))
-    source = Source(strided(x.data), grid, index, groups, rows, cols, *extents)
-    held = casts.candidates([s.cast.block for s, _ in outputs if fits_a_tile(s.cast.block)])
-    reads = [tensor for tensor in x[:2] if tensor is not None]
+    *stack, rows, cols = made[0].shape
+    extents, scales = map(tl.constexpr, block or (1, 1)), None if scale is None else strided(scale)
+    source = Source(strided(data), scales, index, groups, rows, cols, *extents)
+    held = casts.candidates([side.cast.block for side in sides if fits_a_tile(side.cast.block)])
 
-    def run(kernel: Any, args: tuple[Any, ...], writes: list[Any]) -> None:
-        name = kernel.fn.__name__.removesuffix("_kernel")
-        call = Launch(
-            name, kernel, (source, *args), (rows, cols), held, stacked=stack[0] if stack else 1
-        )
-        launch.run(call, reads, writes)
+    def step(name: str, kernel: Any, args: tuple[Any, ...], writes: list[Tensor]) -> Step:
+        call = Launch(name, kernel, (source, *args), (rows, cols), held, stacked=math.prod(stack))
+        return Step(call, [data] if scale is None else [data, scale], writes)
 
-    if grids:
-        measured = tuple(
-            one for one in results if one.span.amax is not None and not one.REPEATS.value
-        )
-        run(grouped_amax_kernel, (measured,), list(grids.values()))
-    state = None if bins is None else bins.contiguous()
-    args = tuple(results), state, casts.encoding(first.cast, like.device)
-    run(grouped_cast_kernel, args, [tensor for _, made in outputs for tensor in made[:2]])
+    amaxes, fmt = list(grids.values()), casts.encoding(sides[0].cast, device)
+    measured = tuple(one for one in results if one.span.amax is not None and not one.REPEATS.value)
+    steps = [step("grouped_amax", grouped_amax_kernel, (measured,), amaxes)] if grids else []
+    steps.append(step("grouped_cast", grouped_cast_kernel, (tuple(results), bins, fmt), made))
+    return Blueprint([*amaxes, *made], steps, zeroed=len(amaxes))

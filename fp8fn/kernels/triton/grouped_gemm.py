@@ -4,8 +4,9 @@ As in the dense GEMM, the product of each run of K is scaled and added in fp32.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,9 +14,10 @@ from torch import Tensor
 from fp8fn.kernels.blocks import Block
 from fp8fn.kernels.cast.specs import Operand
 from fp8fn.kernels.grouped.groups import Groups
+from fp8fn.kernels.grouped.reference import empty_product
 from fp8fn.kernels.targets import TILE
-from fp8fn.kernels.triton import gemm, launch
-from fp8fn.kernels.triton.grouped_cast import Strided, strided
+from fp8fn.kernels.triton import gemm, program
+from fp8fn.kernels.triton.grouped_cast import Layout, Strided, strided
 from fp8fn.kernels.triton.launch import Launch
 from fp8fn.kernels.triton.tiles import Value
 
@@ -80,9 +82,22 @@ def grouped_gemm_kernel(
 
 
 def matmul(
-    a: Operand, block_a: Block, b: Operand, block_b: Block, groups: Groups | None, out: Tensor
-) -> None:
+    a: Operand,
+    block_a: Block,
+    b: Operand,
+    block_b: Block,
+    groups: Groups | None,
+    dtype: torch.dtype,
+) -> Tensor:
     """`reference.matmul`."""
+    inputs = [*a[:2], *b[:2], *Layout(*(groups or ())[:4])]
+    return program.run(_plan, (block_a, block_b, dtype), inputs)[0]
+
+
+def _plan(static: Any, inputs: list[Any], device: torch.device) -> program.Blueprint:
+    (block_a, block_b, dtype), a, b = static, Operand(*inputs[:2]), Operand(*inputs[2:4])
+    groups = None if inputs[4] is None else Layout(*inputs[4:])
+    out = empty_product(a.data, b.data, inputs[4], dtype)
     by_rows, depth = out.ndim == 2, a.data.shape[-1]
 
     def factor(x: Operand, block: Block) -> Factor:
@@ -99,9 +114,10 @@ def matmul(
         grouped_gemm_kernel,
         (*args, tl.constexpr(by_rows), tl.constexpr(step)),
         out.shape[-2:],
-        gemm.candidates(out.device),
+        gemm.candidates(device),
         stacked=1 if by_rows else len(out),
     )
     products = out.shape[-2] * out.shape[-1] * (1 if groups else len(out))
     flops = 2 * products * depth, 0 if a.scale is None else 4 * products * -(-depth // step)
-    launch.run(call, [x for x in (*a[:2], *b[:2]) if x is not None], [out], *flops)
+    reads = [x for x in inputs[:4] if x is not None]
+    return program.Blueprint([out], [program.Step(call, reads, [out], *flops)])

@@ -23,7 +23,7 @@ def sum_rows_kernel(
     inside, total = (r < rows) & (c < cols), tl.zeros((TILE_ROWS, TILE_COLS), tl.float32)
     for j in range(K):
         place = tl.load(places + r * K + j, mask=r < rows, other=0).to(tl.int64)
-        term = widen(tl.load(x + place * cols + c, mask=inside, other=0.0))
+        term = widen(tl.load(x + place * cols + c, mask=inside & (place >= 0), other=0.0))
         if weights is not None:
             term *= widen(tl.load(weights + r * K + j, mask=r < rows, other=0.0))
         total += term

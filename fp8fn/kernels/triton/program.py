@@ -39,20 +39,23 @@ class Blueprint(NamedTuple):
 Planner = Callable[[Any, list[Tensor], torch.device], Blueprint]
 
 
-def run(planner: Planner, static: Hashable, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """The results of `planner(static, inputs, device)`, which is called once for each layout."""
+def run(planner: Planner, static: Hashable, inputs: Sequence[Any]) -> list[Tensor]:
+    """The results of `planner(static, inputs, device)`, which is called once for each layout.
+
+    Any input but the first may be None.
+    """
     device = inputs[0].device
     # Triton specialises a kernel on its pointers' alignment.
-    layouts = [(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16) for x in inputs]
+    layouts = [
+        x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16)
+        for x in inputs
+    ]
     return _plan(planner, static, target_of(device), *layouts)(inputs)
 
 
 @functools.lru_cache(maxsize=4096)
 def _plan(planner: Planner, static: Hashable, target: Target, *layouts: Any) -> "_Program":
-    inputs = [
-        torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-        for shape, strides, dtype, _, _ in layouts
-    ]
+    inputs = [x and torch.empty_strided(x[0], x[1], dtype=x[2], device="meta") for x in layouts]
     device = layouts[0][3]
     return _Program(inputs, planner(static, inputs, device), device)
 
@@ -60,7 +63,8 @@ def _plan(planner: Planner, static: Hashable, target: Target, *layouts: Any) -> 
 class _Program:
     def __init__(self, inputs: list[Tensor], blueprint: Blueprint, device: torch.device) -> None:
         self.device, self.steps = device, blueprint.steps
-        self.indices = {x.untyped_storage(): i for i, x in enumerate([*inputs, *blueprint.results])}
+        tensors = [*inputs, *blueprint.results]
+        self.indices = {x.untyped_storage(): i for i, x in enumerate(tensors) if x is not None}
         self.makers = [
             functools.partial(torch.zeros, x.shape, dtype=x.dtype, device=device)
             if index < blueprint.zeroed
@@ -77,7 +81,7 @@ class _Program:
         if self.launchers is None or launch.is_forced():
             self._launch_by_triton(tensors)
             return results
-        pointers = [x.data_ptr() for x in tensors]
+        pointers = [0 if x is None else x.data_ptr() for x in tensors]
         with torch.cuda.device(self.device.index):
             for start, arguments in self.launchers:
                 start(*arguments(pointers))

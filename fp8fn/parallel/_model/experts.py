@@ -1,9 +1,11 @@
 """Converted experts on a mesh: "ep" gives each rank its own, and "dp" shards those further."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from fp8fn._checks import some
-from fp8fn._layers.weights import Stored, Weight
+from fp8fn._layers.weights import Bins, Stored, Weight
 from fp8fn._model.context import LayerInputs
 from fp8fn._model.experts import Fp8Experts, obstacle
 from fp8fn._model.huggingface.experts import experts_layout, find_experts, parent_of
@@ -29,21 +31,31 @@ class ShardedExperts(Fp8Experts):
         if ep.size == 1:
             return super().fp8_route(x, experts, weights)
         rows, routing = send_tokens(x, experts, weights, ep, config.number, config.recipe, False)
-        own = span(config.number, ep.size, ep.rank)
-        return combine(self.fp8_run(rows, routing.experts, routing.weights, *own), routing)
+        y = self.fp8_run(rows, routing.experts, routing.weights, *self.fp8_own())
+        return combine(y, routing)
 
     def fp8_last_bias(self) -> Tensor:
         return gather_over(super().fp8_last_bias(), self.fp8_ep, 0, self.fp8_config.number)
 
     def fp8_stack(self, name: str, inputs: LayerInputs) -> Weight:
-        values, bins, recipe, storage, casts = super().fp8_stack(name, inputs)
-        own = span(self.fp8_config.number, self.fp8_ep.size, self.fp8_ep.rank)
-        x, weight, grad = [None if each is None else each.narrow(0, *own) for each in bins]
-        source: object = storage
-        if self.fp8_dp.size > 1 and own[1]:
-            assert storage is None or isinstance(storage, Stored)
-            source = ShardedStack(self.fp8_dp, *self.fp8_shards[name], storage)
-        return Weight(values, (x, weight, grad), recipe, source, casts)  # type: ignore[arg-type]
+        weight = super().fp8_stack(name, inputs)
+        if not (self.fp8_is_gathered() and self.fp8_own()[1]):
+            return weight
+        values, bins, recipe, storage, casts = weight
+        assert storage is None or isinstance(storage, Stored)
+        source: Any = ShardedStack(self.fp8_dp, *self.fp8_shards[name], storage)
+        return Weight(values, bins, recipe, source, casts)
+
+    def fp8_bins(self, inputs: LayerInputs) -> Bins:
+        x, weight, grad = [b if b is None else b.narrow(0, *self.fp8_own()) for b in inputs.bins]
+        return x, weight, grad
+
+    def fp8_is_gathered(self) -> bool:
+        return self.fp8_dp.size > 1
+
+    def fp8_own(self) -> tuple[int, int]:
+        """The first of this rank's experts, and their number."""
+        return span(self.fp8_config.number, self.fp8_ep.size, self.fp8_ep.rank)
 
 
 def check_experts(module: nn.Module, ep: int) -> None:
