@@ -75,6 +75,13 @@ def test_manual_shows_the_recorded_results(script, convergence):
         assert task.model is None or report.cosines(results) in page
 
 
+def test_manual_shows_the_recorded_runs_of_experts(script):
+    experts = script("experts_convergence")
+    runs = experts.read(ROOT / "benchmarks/experts_convergence.jsonl")
+    assert {run["steps"] for run in runs} == {experts.STEPS}
+    assert experts.table(runs) in (ROOT / "docs/convergence.md").read_text()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "arguments"),

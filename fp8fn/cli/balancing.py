@@ -20,17 +20,21 @@ def has_loss(model: Parallelized) -> bool:
 
 
 def biases_in(model: Parallelized, tensors: Mapping[str, Any]) -> dict[str, Tensor]:
-    """The routers' biases among these buffers or parameters. In bf16, steps would round away."""
-    found = {name: tensors[name] for name in model._biases.values() if name and name in tensors}
-    return {name: bias for name, bias in found.items() if bias.dtype == torch.float32}
+    """The routers' biases among these buffers or parameters."""
+    return {name: tensors[name] for name in model._biases.values() if name and name in tensors}
+
+
+def _can_move(biases: Mapping[str, Tensor]) -> bool:
+    """In bf16, the steps would round away."""
+    return bool(biases) and all(bias.dtype == torch.float32 for bias in biases.values())
 
 
 def moved(
     model: Parallelized, biases: dict[str, Tensor], counts: dict[str, Tensor], skip: Tensor
 ) -> dict[str, Tensor]:
     """New `biases` after a step with this load. Those that are parameters may be sharded."""
-    if not biases:
-        return {}
+    if not _can_move(biases):
+        return {name: bias.clone() for name, bias in biases.items()}
     specs = {name: model.specs.get(name, P()) for name in biases}
     whole = model.balance(parallel.unshard(biases, specs, model.mesh), counts)
     return optim.where(skip, biases, parallel.shard(whole, specs, model.mesh))
@@ -51,11 +55,12 @@ def describe(figures: Mapping[str, float]) -> list[str]:
     return [f"max load {figures['max_load']:.2f}", f"{figures['idle_experts']:.0f} idle"]
 
 
-def summary(model: Parallelized, moving: Mapping[str, Tensor]) -> str:
-    """What evens out the load, if the biases in `moving` are those that move."""
+def summary(model: Parallelized, biases: Mapping[str, Tensor]) -> str:
+    """What evens out the load, in a run whose steps get these `biases`."""
     parts = ["the config's balancing loss"] * has_loss(model)
     if any(model._biases.values()):
-        parts.append(f"the routers' biases {'move against the load' if moving else 'stay fixed'}")
+        verb = "move against the load" if _can_move(biases) else "stay fixed"
+        parts.append(f"the routers' biases {verb}")
     return (
         f"Balancing: {', and '.join(parts) or 'none, since the model has no loss or bias for it'}"
     )

@@ -97,6 +97,7 @@ def test_bias_moves_once_against_the_load_of_all_microbatches():
     assert_same(first_step(module, batch)[0].biases, {BIAS: module.get_buffer(BIAS)})
 
 
+@pytest.mark.slow
 @pytest.mark.ranks
 def test_bias_that_is_a_sharded_parameter_moves_and_does_not_decay():
     sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
@@ -204,7 +205,9 @@ def test_blocks_with_spread_experts_share_one_graph_for_any_routing(tmp_path):
 @pytest.mark.slow
 def test_config_alone_gives_a_new_model_that_outlives_the_file(tmp_path):
     tiny_moe("qwen3_moe", vocab_size=256, initializer_range=0.02).config.save_pretrained("new")
-    output = train_on(1, "--model", "new/config.json", *SMALL, "--steps", 1, "--out", "run")
+    Path("text.txt").write_text("A few words, over and over. " * 9)
+    flags = ["--model", "new/config.json", "--data", "text.txt", *SMALL]
+    output = train_on(1, *flags, "--steps", 1, "--out", "run")
     assert re.search(r"random weights, and has bytes.*max load \d\.\d\d, \d+ idle", output, re.S)
     train_on(1, "--resume", "--steps", 2, "--out", "run")
     Path("new/config.json").unlink()
