@@ -83,4 +83,4 @@ def balancing_loss(
 def balanced(bias: Tensor, counts: Tensor, rate: float | Tensor) -> Tensor:
     """`bias` up by `rate` for experts with fewer tokens than the mean, and down for the others."""
     below = (counts.sum() - counts * counts.shape[0]).sign()
-    return bias + (rate * below.float()).to(bias.dtype).view(bias.shape)
+    return bias + (rate * below.float()).view(bias.shape)

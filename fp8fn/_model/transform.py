@@ -1,42 +1,33 @@
 """Any `nn.Module` as a pair of pure functions, with its linear layers in FP8."""
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fp8fn._autodiff.remat import has_cache
-from fp8fn._checks import some
-from fp8fn._internals import torch_pytree
 from fp8fn._layers.cross_entropy import IGNORED
-from fp8fn._layers.memo import Memo
 from fp8fn._model import precast
-from fp8fn._model.arguments import Params, State, check_filled, check_names, check_params
-from fp8fn._model.audit import Audit
+from fp8fn._model.arguments import Params, State, check_filled, check_params
 from fp8fn._model.blocks import Recomputed, compile_blocks
-from fp8fn._model.context import NO_CONTEXT, Context, mix_in
+from fp8fn._model.calls import Buffers, Tensors
+from fp8fn._model.context import NO_CONTEXT, mix_in
 from fp8fn._model.converters import convert
 from fp8fn._model.dither import dithered, warn_if_narrow
 from fp8fn._model.huggingface.balancing import open_balancing
 from fp8fn._model.huggingface.experts import router_bias
-from fp8fn._model.huggingface.loss import LossLabels, open_loss, plain_head, take_loss
+from fp8fn._model.huggingface.loss import LossLabels, open_loss, plain_head
 from fp8fn._model.huggingface.modules import disable_cache
-from fp8fn._model.layer_table import Inputs, LayerTable
-from fp8fn._model.load import Load, balanced, count_tokens, token_mask
+from fp8fn._model.layer_table import LayerTable
 from fp8fn._model.module_form import module_form
+from fp8fn._model.routed import _Routed
 from fp8fn._model.selection import Globs, Recipes, Selection, select
 from fp8fn._model.skeleton import Skeleton, real_buffers, weightless_copy
 from fp8fn._model.summary import summarize
 from fp8fn._quantized import Quantized, check_quantized, dequantize
 from fp8fn._recipe import Recipe, quantizes
 from fp8fn._state import Device
-
-Tensors = dict[str, Tensor]
-Buffers = Mapping[str, Tensor]
 
 
 def transform(
@@ -85,7 +76,7 @@ def transform(
     return Transformed(module, select(module, recipe, skip, remat, compile), training, fuse)
 
 
-class Transformed:
+class Transformed(_Routed):
     """What `transform` returns. Print it to see which layers run in FP8.
 
     Attributes:
@@ -95,8 +86,6 @@ class Transformed:
         frozen: the names of the parameters that do not require grad in the module.
         buffers: copies of the module's buffers, by name, which `apply` reads.
     """
-
-    _total: Callable[[Tensor], Tensor] | None = None  # the sum over ranks with other labels
 
     def __init__(
         self, module: nn.Module, selection: Selection, training: bool | None, fuse: bool
@@ -109,7 +98,7 @@ class Transformed:
         self.buffers = real_buffers(module)
         self._params = {name: param.detach() for name, param in module.named_parameters()}
         self._shapes = {name: tuple(param.shape) for name, param in self._params.items()}
-        self._audited: set[bool] = set()  # whether the calls so far had `Quantized` parameters
+        self._audited = set()
         self._head = plain_head(module)
         self._biases = {name: router_bias(module, name) for name in selection.experts}
 
@@ -223,64 +212,6 @@ class Transformed:
         run = functools.partial(self._apply, params, state, self.buffers, args, kwargs)
         return self._loss(run, target, NO_CONTEXT)
 
-    def apply_with_load(
-        self,
-        params: Params,
-        state: Any,
-        buffers: Buffers,
-        /,
-        *args: Any,
-        load_mask: Tensor | None = None,
-        **kwargs: Any,
-    ) -> tuple[Any, Load]:
-        """What `apply` gives with these buffers, and the `Load` of the model's experts.
-
-        The load leaves out the tokens where `load_mask` [batch, length] is 0. By default that is
-        the `attention_mask`, which packed sequences do not have.
-        """
-        run = functools.partial(self._apply, params, state, buffers, args, kwargs)
-        return self._with_load(run, check_params(params, self._shapes), load_mask, args, kwargs)
-
-    def loss_with_load(
-        self,
-        params: Params,
-        state: Any,
-        buffers: Buffers,
-        /,
-        *args: Any,
-        labels: Tensor | None = None,
-        shift_labels: Tensor | None = None,
-        ignore_index: int = IGNORED,
-        load_mask: Tensor | None = None,
-        **kwargs: Any,
-    ) -> tuple[Tensor, Load]:
-        """The cross-entropy that `loss` gives with these buffers, and the `Load`.
-
-        It never includes the balancing loss. To train with that, add `load.loss`.
-        """
-        ids = LossLabels.of(
-            labels, shift_labels, ignore_index, kwargs.pop("num_items_in_batch", None)
-        )
-        kwargs = kwargs if labels is None else kwargs | {"labels": labels}
-        kwargs = kwargs | {"output_router_logits": False} if self._balanced else kwargs
-        run = functools.partial(self._apply, params, state, buffers, args, kwargs)
-        loss = functools.partial(self._loss, run, ids)
-        return self._with_load(loss, check_params(params, self._shapes), load_mask, args, kwargs)
-
-    def balance(
-        self, buffers: Buffers, counts: Mapping[str, Tensor], rate: float | Tensor = 1e-3
-    ) -> Tensors:
-        """`buffers`, with each router's bias moved by `rate` against `Load.counts`, as in DeepSeek.
-
-        Call it once per optimizer step. Where a family keeps the bias as a frozen parameter, it
-        takes those too. Without such a bias, nothing changes.
-        """
-        check_names("counts", counts, self._biases, "balance")
-        keys = {key: name for name, key in self._biases.items() if key}
-        return {
-            k: balanced(x, counts[keys[k]], rate) if k in keys else x for k, x in buffers.items()
-        }
-
     def apply_with_buffers(
         self,
         params: Params,
@@ -346,109 +277,3 @@ class Transformed:
     def _frozen_casts(self) -> dict[str, Callable[[Tensor], Quantized]]:
         """How to quantize each weight that may be stored in FP8, by the parameter's name."""
         return {key: cast for key, cast in self._table.storable().items() if key in self.frozen}
-
-    def _with_load(
-        self, f: Callable[[Context], Any], device: torch.device, mask: Any, args: Any, kwargs: Any
-    ) -> tuple[Any, Load]:
-        sown: dict[str, Any] = dict.fromkeys([*self._table.experts, *self._balanced], ())
-        result = f(Context(mask=mask, sown=sown))
-        context = self._with_tokens(Context(mask=mask), args, kwargs)
-        mask = token_mask(context, args, kwargs)
-        counts = count_tokens(sown, self._table.experts, mask, context.total, device)
-        terms = [term for name in self._balanced for term in sown[name]]
-        return result, Load(counts, sum(terms, torch.zeros((), device=device)))
-
-    def _with_tokens(self, context: Context, args: Any, kwargs: Any) -> Context:
-        """`context`, with what says which of the batch's tokens this process has."""
-        return context
-
-    def _loss(self, run: Callable[[Context], Any], labels: LossLabels, context: Context) -> Tensor:
-        if self._head is None:
-            raise NotImplementedError(
-                "loss: this needs a transformers model whose head is a plain nn.Linear, with no "
-                "adapter on it. For another, use apply(..., labels=labels).loss, or call "
-                "linear_cross_entropy on the last hidden states."
-            )
-        return take_loss(run, labels, context, self._total)
-
-    def _apply(
-        self, params: Params, state: Any, buffers: Buffers, args: Any, kwargs: Any, context: Context
-    ) -> Any:
-        """The first eager call is audited, for things that would otherwise go unnoticed."""
-        run = functools.partial(self._run, params, state, buffers)
-        if torch.compiler.is_compiling() or _has_quantized(params) in self._audited:
-            return run(context, args, kwargs)[0]
-        if not self._selection.compiled or has_cache(args, kwargs):
-            return run(context, args, kwargs, audit=True)[0]
-        # The audit cannot see into compiled blocks, so it gets a run of its own.
-        device = check_params(params, self._shapes)
-        copies = torch_pytree.tree_map_only(
-            Tensor, Tensor.clone, (args, kwargs | {"fp8_weights": None})
-        )
-        with torch.no_grad(), torch.random.fork_rng([device] * (device.type == "cuda")):
-            run(replace(context, compiles=False), copies[0], copies[1], audit=True)
-        return run(context, args, kwargs)[0]
-
-    def _run(
-        self,
-        params: Params,
-        state: Any,
-        buffers: Buffers,
-        context: Context,
-        args: Any,
-        kwargs: Any,
-        audit: bool = False,
-    ) -> tuple[Any, Tensors]:
-        """Check the arguments, and hand each to the module that reads it."""
-        device = check_params(params, self._shapes)
-        check_names("buffers", buffers, self.buffers)
-        check_filled("buffers", buffers, device)
-        named: dict[str, Any] = {name: x.to(device, copy=True) for name, x in buffers.items()}
-        named.update(params)
-        tensors = {slot: named[name] for slot, name in self._table.slots.items()}
-        inputs, kwargs = self._table.state_inputs(state, device), dict(kwargs)
-        if (fp8_weights := kwargs.pop("fp8_weights", None)) is not None:
-            self._table.place_casts(fp8_weights, params, inputs)
-        if _has_quantized(params):
-            self._table.place_quantized(tensors, inputs)
-        context = self._with_tokens(context, args, kwargs)
-        call = (tensors, inputs, replace(context, memo=Memo.new(device)), args, kwargs)
-        result = self._call_audited(params, *call) if audit else self._call(*call)
-        return result, {name: tensors[name].detach() for name in buffers}
-
-    def _call(
-        self, tensors: Tensors, inputs: Inputs, context: Context, args: Any, kwargs: Any
-    ) -> Any:
-        return self._skeleton.call(tensors, inputs, context, args, kwargs)
-
-    def _call_audited(self, params: Params, tensors: Tensors, inputs: Inputs, *rest: Any) -> Any:
-        stored = [name for name, own in inputs.items() if own.stored is not None]
-        cast, held = self._table.castable(params), self._table.held.items()
-        weights = {
-            one.layer: tensors[slot]
-            for slot, one in held
-            if one.part is None and (slot in cast or one.layer in stored)
-        }
-        with Audit(weights, params.values(), stored) as audit:
-            result = self._call(tensors, inputs, *rest)
-        self._audited.add(_has_quantized(params))
-        if audit.bypassed:
-            warnings.warn(
-                f"apply: the model multiplies by the weights of {some(map(repr, audit.bypassed))} "
-                "without calling the layers, which is not in FP8"
-                + (", and gives NaN for a Quantized weight" if stored else "")
-                + ". List them in skip.",
-                stacklevel=5,
-            )
-        modules = self._skeleton.modules.values()
-        if any(m.training and getattr(m, "track_running_stats", False) for m in modules):
-            warnings.warn(
-                "apply: the running statistics of normalization layers are not updated. To train "
-                "them, use apply_with_buffers.",
-                stacklevel=5,
-            )
-        return result
-
-
-def _has_quantized(params: Params) -> bool:
-    return isinstance(params, Mapping) and any(isinstance(x, Quantized) for x in params.values())

@@ -20,10 +20,11 @@ from fp8fn._autodiff.grad import value_and_grad
 from fp8fn._internals import fake_store
 from fp8fn._layers.attention import attention
 from fp8fn._layers.plan import describe_kernels
+from fp8fn._model.calls import Tensors
 from fp8fn._model.huggingface.modules import is_causal_lm
 from fp8fn._model.selection import Globs, select
 from fp8fn._model.skeleton import weightless_copy
-from fp8fn._model.transform import Tensors, Transformed, transform
+from fp8fn._model.transform import Transformed, transform
 from fp8fn._names import join_name
 from fp8fn._recipe import Recipe, quantizes, resolve
 from fp8fn._state import update_state

@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fp8fn._autodiff.enclosing import mapped_axes
 from fp8fn._internals import torch_pytree
 from fp8fn._layers.cross_entropy import IGNORED
+from fp8fn._model.arguments import State
+from fp8fn._model.calls import Tensors
 from fp8fn._model.context import NO_INPUTS, Context, LayerInputs
 from fp8fn._model.huggingface import adapters, context_parallel
 from fp8fn._model.huggingface.loss import LossLabels, as_loss_function, has_loss_function
@@ -19,7 +20,7 @@ from fp8fn._model.huggingface.modules import disable_cache
 from fp8fn._model.layer_table import Inputs
 from fp8fn._model.load import token_mask
 from fp8fn._model.selection import Globs, Recipes, Selection, select
-from fp8fn._model.transform import State, Tensors, Transformed
+from fp8fn._model.transform import Transformed
 from fp8fn._names import join_name
 from fp8fn._quantized import Quantized
 from fp8fn._recipe import quantizes
@@ -230,12 +231,7 @@ class Parallelized(Transformed):
         axes, mask = self._token_axes + [self._tp] * self._plan.sequence_parallel, context.mask
         if self._cp.size > 1 or self._plan.sequence_parallel:
             given, x = token_mask(context, args, kwargs), context_parallel.first_input(args, kwargs)
-            mask = (
-                torch.ones(x.shape[:2], dtype=torch.int64, device=x.device)
-                if given is None
-                else given
-            )
-            mask = self._shard_sequence(mask)
+            mask = self._shard_sequence(x.new_ones(x.shape[:2]) if given is None else given)
             if self._plan.sequence_parallel:
                 mask = mask.narrow(1, *span(mask.shape[1], self._tp.size, self._tp.rank))
         return replace(context, total=functools.partial(sum_over, axes=axes), mask=mask)
