@@ -37,7 +37,6 @@ def moved(
         return {name: bias.clone() for name, bias in biases.items()}
     specs = {name: model.specs.get(name, P()) for name in biases}
     whole = model.balance(parallel.unshard(biases, specs, model.mesh), counts)
-    whole = {name: x.to(biases[name].dtype) for name, x in whole.items()}
     return optim.where(skip, biases, parallel.shard(whole, specs, model.mesh))
 
 

@@ -121,7 +121,7 @@ class _Static(NamedTuple):
     bias_dtype: Any
 
 
-def _wants_early(of_x: Rows, of_up: Weight, for_bias: bool | None) -> bool:
+def _wants_first(of_x: Rows, of_up: Weight, for_bias: bool | None) -> bool:
     """Whether a gradient is wanted of anything before the activation."""
     return bool(of_x.values or of_up.values or any(of_up.bins) or for_bias)
 
@@ -139,14 +139,14 @@ def _forward(
     (first, last, activation, *_), (of_x, for_weights, of_up, of_down, for_bias, _) = static, wanted
     fetch_up, fetch_down = first.weight(up), last.weight(down)
     tokens = groups.sources // max(weights.shape[1], 1)
-    early, saved = first.forward(x.at(tokens), groups, up, fetch_up, of_up.values)
-    early = add_bias(early, bias, groups)
-    keep = _wants_early(of_x, of_up, for_bias) or for_weights or of_down.values
-    hidden, residual = activation(early), _residual(first, early, groups) if keep else None
-    del early
+    gate_up, saved = first.forward(x.at(tokens), groups, up, fetch_up, of_up.values)
+    gate_up = add_bias(gate_up, bias, groups)
+    keep = _wants_first(of_x, of_up, for_bias) or for_weights or of_down.values
+    hidden, residual = activation(gate_up), _residual(first, gate_up, groups) if keep else None
+    del gate_up
     out, amaxes = last.forward(Matrices(hidden), groups, down, fetch_down, False)
     y = sum_rows(out, groups.places.view(weights.shape), weights, last.dtype, last.plan.padded)
-    residuals = {"saved": (saved, amaxes), "early": residual, "layers": (up, down)}
+    residuals = {"saved": (saved, amaxes), "gate_up": residual, "layers": (up, down)}
     return y, residuals | {"weights": weights, "groups": groups}
 
 
@@ -155,28 +155,26 @@ def _backward(
     wanted: Any,
     grad: Tensor,
     saved: tuple[Saved, Saved],
-    early: Operand | None,
+    gate_up: Operand | None,
     layers: tuple[Weight, Weight],
     weights: Tensor,
     groups: Groups,
 ) -> Any:
     (first, last, activation, input_dtype, bias_dtype), (up, down) = static, layers
     of_x, for_weights, of_up, of_down, for_bias, _ = wanted
-    for_early = _wants_early(of_x, of_up, for_bias)
-    fetch_down = last.weight(down, grad) if for_early or for_weights else None
+    for_first = _wants_first(of_x, of_up, for_bias)
+    fetch_down = last.weight(down, grad) if for_first or for_weights else None
     fetch_up = first.weight(up, grad) if of_x.values else None
     rows = Matrices(grad, rows=groups.sources // max(weights.shape[1], 1))
     casts = last.cast_grad(rows, groups, down, bool(fetch_down), of_down)
-    if early is None:  # only the last layer's state asks for anything
+    if gate_up is None:  # only the last layer's state asks for anything
         return None, None, None, last.grad_weight(casts, saved[1], groups, down, of_down)()
 
     # The routing weights go to the other side of the last layer, so `grad` is cast as it came.
-    factors = weights.new_zeros(groups.owners.shape).scatter(
-        0, groups.places.long(), weights.flatten()
-    )
-    factors = factors[:, None].to(last.dtype)
+    factors = weights.new_zeros(groups.owners.shape)
+    factors = factors.scatter(0, groups.places.long(), weights.flatten())[:, None].to(last.dtype)
     with torch.enable_grad():
-        leaf = _decoded(early, last, grad).detach().requires_grad_()
+        leaf = _decoded(gate_up, last, grad).detach().requires_grad_()
         hidden = activation(leaf)
     input_t = last.input_t(Matrices(hidden.detach() * factors), groups) if of_down.values else None
     of_last = last.grad_weight(casts, saved[1]._replace(input_t=input_t), groups, down, of_down)
@@ -187,14 +185,14 @@ def _backward(
     if for_weights:
         dots = (grad_hidden * hidden.detach()).sum(1, dtype=wide(last.dtype))
         grad_weights = dots.index_select(0, groups.places).view(weights.shape).to(weights.dtype)
-    if not for_early:
+    if not for_first:
         return None, grad_weights, None, of_last()
 
-    (grad_early,) = torch.autograd.grad(hidden, leaf, (grad_hidden * factors).to(hidden.dtype))
+    (grad_gate_up,) = torch.autograd.grad(hidden, leaf, (grad_hidden * factors).to(hidden.dtype))
     del leaf, hidden, grad_hidden
-    grad_bias = first.grad_bias(grad_early, groups, bias_dtype) if for_bias else None
-    casts, grad_x = first.cast_grad(Matrices(grad_early), groups, up, of_x.values, of_up), None
-    del grad_early
+    grad_bias = first.grad_bias(grad_gate_up, groups, bias_dtype) if for_bias else None
+    casts, grad_x = first.cast_grad(Matrices(grad_gate_up), groups, up, of_x.values, of_up), None
+    del grad_gate_up
     of_first = first.grad_weight(casts, saved[0], groups, up, of_up)
     if fetch_up:
         terms, places = first.grad_input(casts, groups, fetch_up, first.dtype), groups.places
@@ -202,21 +200,21 @@ def _backward(
     return (grad_x,), grad_weights, of_first(), of_last(), grad_bias
 
 
-def _residual(route: GroupedRoute, early: Tensor, groups: Groups) -> Operand:
+def _residual(route: GroupedRoute, gate_up: Tensor, groups: Groups) -> Operand:
     """In FP8 under powers of two, unless a backward matmul is in high precision.
 
     Runs spare a GPU the pass that would find each row's amax.
     """
     if not (route.plan.grad_input.a and route.plan.grad_weight.a):
-        return Operand(early)
-    block = (1, TILE) if route.plan.padded and early.shape[1] % TILE == 0 else blocks.ROW
+        return Operand(gate_up)
+    block = (1, TILE) if route.plan.padded and gate_up.shape[1] % TILE == 0 else blocks.ROW
     spec = OperandSpec(Cast(torch.float8_e4m3fn, block, True), True, False, route.plan.padded)
-    return prepare(Matrices(early), groups, spec, None).straight or Operand(early)
+    return prepare(Matrices(gate_up), groups, spec, None).straight or Operand(gate_up)
 
 
-def _decoded(early: Operand, route: GroupedRoute, earlier: Tensor) -> Tensor:
+def _decoded(gate_up: Operand, route: GroupedRoute, earlier: Tensor) -> Tensor:
     """The values of a `_residual`. A compiled graph has them only once `earlier` exists."""
-    data, scale, _ = early
+    data, scale, _ = gate_up
     if scale is None:
         return data
     scale, dtype = ops.after(scale, earlier), route.dtype

@@ -25,6 +25,8 @@ from fp8fn.kernels.targets import CPU, TRITON_GEMM
 
 Fetch = Callable[[], tuple[Operand, Tensor | None]]  # waits for an operand, and its amaxes
 
+_OF_TOKENS = ((0, 0), (1, 0), (2, 0), (2, 1))  # the matmuls and sides whose operand is X or G
+
 
 class GroupedPlan(NamedTuple):
     """As `Plan`. With `padded`, kernels do all groups at once, and their rows are padded."""
@@ -45,7 +47,7 @@ def grouped_plan(plan: Plan, bf16: bool, recast: bool = False, idle: bool = Fals
     """
     products = plan.forward, plan.grad_input, plan.grad_weight
     pairs: list[Any] = [one.a and one.b and [one.a.cast, one.b.cast] for one in products]
-    for i, side in [(0, 0), (1, 0), (2, 0), (2, 1)] if recast else []:
+    for i, side in _OF_TOKENS if recast else ():
         if pairs[i]:
             pairs[i][side] = dataclasses.replace(pairs[i][side], power_of_two=True)
     casts = [cast for pair in pairs for cast in pair or ()]
@@ -85,8 +87,9 @@ class GroupedRoute:
 
     def weight(self, weight: Weight, earlier: Tensor | None = None) -> Fetch:
         """W for forward or, once the gradient `earlier` exists, W.mT for backward."""
-        if weight.source is None and (precast := weight.casts[earlier is not None]):
-            return lambda: (precast, weight.casts.amax)  # type: ignore[return-value]
+        straight, transposed, amax = weight.casts
+        if weight.source is None and (precast := straight if earlier is None else transposed):
+            return lambda: (precast, amax)
         return lambda: self.operand(matrices_of(weight), weight.bins[1], earlier)
 
     def operand(
