@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from fp8fn._model import experts, fusion, shared_inputs
+from fp8fn._model.activations import Activation, activation_of
 from fp8fn._model.context import mix_in
 from fp8fn._model.huggingface import adapters, attention
 from fp8fn._model.linear import LinearConfig, convert_linear
@@ -37,9 +38,9 @@ def _match_experts(module: nn.Module, selected: Selected) -> experts.ExpertsConf
     return selected.experts.get(module)
 
 
-def _match_activation(module: nn.Module, selected: Selected) -> experts.Activation | None:
+def _match_activation(module: nn.Module, selected: Selected) -> Activation | None:
     config = selected.experts.get(module)
-    return experts.Activation.of(module, config.layout) if config else None
+    return activation_of(module, config.layout) if config else None
 
 
 def _match_llama4(module: nn.Module, selected: Selected) -> type | None:

@@ -1,22 +1,21 @@
 """What a module that holds stacked experts becomes."""
 
-import copy
-import functools
-import hashlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fp8fn._internals import has_hooks, tensor_dicts
 from fp8fn._layers.grouped.linear import Rows, apply_grouped
-from fp8fn._layers.grouped.mlp import ACTIVATIONS, Experts, apply_experts
+from fp8fn._layers.grouped.mlp import Experts, apply_experts
+from fp8fn._layers.route import autocast_dtype
 from fp8fn._layers.weights import Bins, Weight
+from fp8fn._model.activations import Activation
 from fp8fn._model.context import NO_INPUTS, Converted, LayerInputs, Sowing, mix_in
 from fp8fn._model.huggingface.experts import ExpertsLayout, activate, experts_layout
 from fp8fn._model.huggingface.modules import known_class
 from fp8fn._quantized import Quantized, dequantize
-from fp8fn._recipe import Recipe, name_of
+from fp8fn._recipe import Recipe, name_of, quantizes
 
 
 class ExpertsConfig(NamedTuple):
@@ -32,39 +31,6 @@ class ExpertsConfig(NamedTuple):
         return ExpertsConfig(name, recipe, layout, len(module.get_parameter(layout.down)))
 
 
-class Activation:
-    """What a module does between its two layers, entered in `ACTIVATIONS` under a `name`.
-
-    Modules that are alike get one name, and so their compiled blocks share a graph.
-    """
-
-    def __init__(self, shell: nn.Module) -> None:
-        self.shell = shell
-        parts = [
-            (id(type(part)), {key: x for key, x in vars(part).items() if key[0] != "_"})
-            for part in shell.modules()
-        ]
-        self.name = hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
-        ACTIVATIONS.setdefault(self.name, functools.partial(activate, shell))
-
-    def __reduce__(self) -> tuple[type, tuple[nn.Module]]:
-        return Activation, (self.shell,)
-
-    @staticmethod
-    def of(module: nn.Module, layout: ExpertsLayout) -> "Activation | None":
-        """None if running it again in backward might give something else."""
-        shell = copy.deepcopy(module)
-        for name in (*layout.weights, *layout.biases):
-            delattr(shell, name)
-        is_pure = not getattr(module, "has_post_expert_norm", False) and not any(
-            any(tensor_dicts(part))
-            or (has_hooks(part) and part is not shell)
-            or isinstance(part, (nn.Dropout, nn.RReLU))
-            for part in shell.modules()
-        )
-        return Activation(shell) if is_pure else None
-
-
 class Fp8Experts(Sowing):
     """Runs all its experts as two grouped layers. It sows the choice of experts.
 
@@ -76,6 +42,8 @@ class Fp8Experts(Sowing):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         self.fp8_sow(top_k_index)
+        if self.fp8_runs_as_it_was(hidden_states):
+            return super().forward(hidden_states, top_k_index, top_k_weights)
         y, config = self.fp8_route(hidden_states, top_k_index, top_k_weights), self.fp8_config
         if config.layout.has_bias and self.fp8_fused():
             # Here at the tokens' own rank, the bias gets a gradient that never was in FP8.
@@ -99,7 +67,7 @@ class Fp8Experts(Sowing):
         up, down = map(self.fp8_stack, layout.weights, self.fp8_parts())
         biases = [getattr(self, name) for name in layout.biases] or [None, None]
         if activation := self.fp8_fused():
-            layers = Experts(number, up, down, biases[0], activation.name)
+            layers = Experts(number, up, down, biases[0], activation)
             return apply_experts(Rows.of(x), layers, experts, weights)
 
         ids, order = experts.flatten().sort(stable=True)
@@ -119,9 +87,20 @@ class Fp8Experts(Sowing):
         y = y.index_select(0, order.argsort()).view(*experts.shape, y.shape[1])
         return (y * weights.unsqueeze(-1)).sum(1).to(y.dtype)
 
-    def fp8_fused(self) -> Activation | None:
+    def fp8_runs_as_it_was(self, x: Tensor) -> bool:
+        """In high precision, the module's own code serves unless it is traced or needs casts."""
+        config = self.fp8_config
+        if quantizes(config.recipe) or torch.compiler.is_compiling() or x.is_meta:
+            return False
+        is_whole = self.fp8_context.watcher is None and not self.fp8_inputs.parts
+        same = getattr(self, config.layout.down).dtype == x.dtype and not autocast_dtype(x)
+        return is_whole and same and hasattr(self, "has_gate")  # Llama 4's takes other arguments
+
+    def fp8_fused(self) -> str | Callable[[Tensor], Tensor] | None:
         """The activation, if the layers are fused around it. Then `fp8_run` omits the last bias."""
-        return self.fp8_activation if self.fp8_context.watcher is None else None
+        if self.fp8_activation is None or self.fp8_context.watcher is not None:
+            return None
+        return self.fp8_activation.name
 
     def fp8_last_bias(self) -> Tensor:
         return getattr(self, self.fp8_config.layout.biases[1])

@@ -51,10 +51,10 @@ class LayerTable:
         experts: the number of experts in each module that holds some.
     """
 
-    def __init__(self, skeleton: Skeleton, selection: Selection, names: Mapping[int, str]) -> None:
+    def __init__(self, skeleton: Skeleton, selection: Selection, slots: dict[str, str]) -> None:
         self._modules, self._selection = skeleton.modules, selection
         self._usual = selection.usual_recipe
-        self.slots = {slot: names[id(x)] for slot, x in skeleton.blanks.items()}
+        self.slots = slots
         self.users = Counter(self.slots.values())
         self.experts = {n: self._modules[n].fp8_config.number for n in selection.experts}
         self.held: dict[str, Held] = {}
@@ -67,7 +67,7 @@ class LayerTable:
                 parts = {None: layer.fp8_weight_name}
             for part, attribute in parts.items():
                 if key := self.slots.get(slot := join_name(name, attribute)):
-                    label = f"{name if part is None else slot} under {recipe!r}"
+                    label = config.label if part is None else f"{slot} under {recipe!r}"
                     self.held[slot] = Held(name, part, key, recipe, config.transposed, label)
         stateful = {name for name, recipe in selection.recipes.items() if recipe.delayed}
         self.delayed = tuple(n for n in self._modules if n in stateful or n in selection.idle)
@@ -88,6 +88,7 @@ class LayerTable:
 
     def complete(self, state: Any, device: Device, where: str) -> State:
         """`state`, checked. One from before experts were converted gets empty entries for them."""
+        state = {} if state is None else state
         if isinstance(state, Mapping) and not any(name in state for name in self.experts):
             missing = [name for name in self.delayed if name in self.experts]
             empty = self.init_state(1024, 0, device) if missing else {}

@@ -52,15 +52,16 @@ def obstacle(layer: nn.Module, parent: nn.Module) -> str | None:
 
 
 class LinearConfig(NamedTuple):
-    """A `transposed` layer holds its weight as [K, N]."""
+    """A `transposed` layer holds its weight as [K, N]. The `label` tells it from other models'."""
 
     name: str
     recipe: Recipe
     transposed: bool
+    label: str
 
     @staticmethod
     def of(name: str, layer: nn.Module, recipe: Recipe) -> "LinearConfig":
-        return LinearConfig(name, recipe, is_conv1d(layer))
+        return LinearConfig(name, recipe, is_conv1d(layer), f"{name} under {recipe!r}")
 
 
 class Fp8Linear(Converted):

@@ -34,12 +34,25 @@ def attention_mask(args: Any, kwargs: Any) -> Tensor | None:
     return mask if isinstance(mask, Tensor) and mask.ndim == 2 else None
 
 
+def _counted(mask: Tensor | None, rows: int) -> Tensor | None:
+    """Whether each of a layer's `rows` counts, as [rows, 1]. None if they are not the mask's tokens.
+
+    With a cache they are its last ones, and Llama 4 has several rows for each.
+    """
+    if mask is None or not mask.numel() or rows % mask.shape[0]:
+        return None
+    length = rows // mask.shape[0]
+    mask = mask[:, max(mask.shape[1] - length, 0) :] != 0
+    if not length or length % mask.shape[1]:
+        return None
+    return mask.unsqueeze(2).expand(-1, -1, length // mask.shape[1]).reshape(rows, 1)
+
+
 def _counts(chosen: Tensor, number: int, mask: Tensor | None) -> Tensor:
-    """How often each of a `number` of experts is among `chosen`, which has rows for each token."""
-    ids, counted = chosen.flatten().long(), torch.ones_like(chosen, dtype=torch.int64).flatten()
-    if mask is not None and mask.numel() and chosen.shape[0] % mask.numel() == 0:
-        counted = (counted.view(mask.numel(), -1) * (mask != 0).reshape(-1, 1)).flatten()
-    return ids.new_zeros(number).scatter_add(0, ids, counted)
+    """How often each of a `number` of experts is among `chosen` [rows, k]."""
+    ones, counted = torch.ones_like(chosen, dtype=torch.int64), _counted(mask, chosen.shape[0])
+    ones = ones if counted is None else ones * counted
+    return ones.new_zeros(number).scatter_add(0, chosen.flatten().long(), ones.flatten())
 
 
 def count_tokens(
@@ -70,9 +83,8 @@ def balancing_loss(
     for layer in logits:
         probabilities = layer.reshape(-1, number).softmax(-1)
         counts = _counts(probabilities.topk(top_k).indices, number, mask)
-        kept = (
-            probabilities.float() if mask is None else probabilities * mask.reshape(-1, 1).float()
-        )
+        counted = _counted(mask, probabilities.shape[0])
+        kept = probabilities.float() if counted is None else probabilities.float() * counted
         terms.append(torch.stack([counts.float(), kept.sum(0)]))
     sums = torch.stack(terms).sum(0)
     counts, mass = sums if total is None else total(sums)

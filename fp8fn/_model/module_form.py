@@ -1,5 +1,6 @@
 """The skeleton with weights of its own, as an ordinary module that others may go on changing."""
 
+import functools
 from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,12 +11,15 @@ from torch import Tensor, nn
 
 from fp8fn._internals import Movable, has_global_hooks, has_hooks, saved_tensor_hooks, torch_pytree
 from fp8fn._layers.memo import Memo
+from fp8fn._model.activations import is_repeatable
 from fp8fn._model.arguments import State
 from fp8fn._model.context import Context, Converted, LayerInputs, mix_in, mix_out
 from fp8fn._model.copying import Closures
+from fp8fn._model.experts import Fp8Experts
 from fp8fn._model.fusion import FusedGatedMlp, FusedRmsNorm, MlpConfig, is_unchanged
 from fp8fn._model.huggingface.adapters import base_layer, is_lora, is_unchanged_lora
 from fp8fn._model.huggingface.balancing import Balanced, Router
+from fp8fn._model.huggingface.experts import activate
 from fp8fn._model.huggingface.loss import CausalLM, Head
 from fp8fn._model.huggingface.modules import is_silu, known_class
 from fp8fn._model.linear import Fp8Linear
@@ -58,6 +62,8 @@ def module_form(
     for owner in module.modules():
         if isinstance(owner, FusedGatedMlp):
             mix_in(owner, _GuardedMlp, fp8_names=vars(owner).pop("fp8_config"))
+        if isinstance(owner, Fp8Experts) and vars(owner).pop("fp8_activation", None):
+            mix_in(owner, _GuardedExperts)
         # PEFT skips the outermost hooks, and transformers finds a model's outputs by its class.
         if owner is module or known_class(owner, ["PreTrainedModel"]):
             if state:
@@ -87,6 +93,16 @@ class _GuardedMlp(Converted):
             and not has_global_hooks()
         )
         return self.fp8_names if intact else None
+
+
+class _GuardedExperts(Fp8Experts):
+    """Is fused around its activation as that is now, which a graph cannot take."""
+
+    def fp8_fused(self) -> Callable[[Tensor], Tensor] | None:
+        if torch.compiler.is_compiling() or has_global_hooks():
+            return None
+        is_plain = is_repeatable(self, self.fp8_config.layout)
+        return functools.partial(activate, self) if is_plain else None
 
 
 def _shares(module: nn.Module) -> bool:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -61,7 +61,7 @@ class Selection(NamedTuple):
     recomputed: list[str]
     compiled: list[str]
     idle: list[str]
-    experts: list[str]
+    experts: Sequence[str] = ()
 
     @property
     def usual_recipe(self) -> Recipe:
@@ -132,17 +132,17 @@ def _obstacle(layer: nn.Module, parent: nn.Module) -> str | None:
 def _left_out(
     module: nn.Module,
     skip: Globs,
-    linears: dict[str, nn.Module],
+    layers: dict[str, nn.Module],
     apart: dict[str, str],
     reasons: dict[str, str | None],
 ) -> dict[str, str]:
-    chosen = apart | dict.fromkeys(skipped(module, skip, linears), "skipped")
+    chosen = apart | dict.fromkeys(skipped(module, skip, layers), "skipped")
     obstacles = {name: why for name, why in reasons.items() if why and name not in chosen}
     blocked = [f"{name!r} ({reason})" for name, reason in obstacles.items()]
-    if len(blocked) + len(chosen) == len(linears):
+    if len(blocked) + len(chosen) == len(layers):
         raise ValueError(
             f"transform: no layer of {type(module).__name__} would be converted. It has "
-            f"{len(linears)} linear layers, of which {len(chosen)} are skipped"
+            f"{len(layers)} linear layers, of which {len(chosen)} are skipped"
             + (f", and these cannot be converted: {some(blocked)}." if blocked else ".")
         )
     if blocked:
@@ -185,7 +185,7 @@ def _matching(
     inside = {id(child) for owner in matches for child in owner.modules()}
     found = [name for name, layer in layers.items() if id(layer) in inside]
     if not found:
-        raise _no_match(argument, glob, "linear layer", layers)
+        raise _no_match(argument, glob, "linear layer or experts", layers)
     return found
 
 

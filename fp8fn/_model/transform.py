@@ -111,7 +111,14 @@ class Transformed(_Routed):
         self._wrap(module, copy)
         open_loss(copy, self._head)
         self._skeleton = Skeleton(copy)
-        self._table = LayerTable(self._skeleton, selection, names)
+        slots = {slot: names[id(x)] for slot, x in self._skeleton.blanks.items()}
+        self._table = LayerTable(self._skeleton, selection, slots)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_table" not in state:  # pickled before experts were converted, which they stay
+            self._table = LayerTable(self._skeleton, self._selection, state["_slots"])
+            self._balanced, self._biases = [], {}
 
     def _wrap(self, module: nn.Module, copy: nn.Module) -> None:
         """The changes to `copy` that go around its converted layers."""

@@ -1,5 +1,6 @@
 """A pytree as named leaves: what a checkpoint says about each, and the tensors that it stores."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -60,6 +61,13 @@ class NamedLeaves:
                 data = torch.empty(shapes[f"{name}/data"], device="meta")
                 full = ShardedLeaf(repr(name), data, self.tensors[f"{name}/data"].layout)
                 check_blocks(where, replace(node, data=data), [full])
+
+
+def map_named(f: Callable[[str, Any], Any], tree: Any) -> Any:
+    """`f` of each leaf's name in `NamedLeaves` and the leaf."""
+    return torch_pytree.tree_map_with_path(
+        lambda keys, node: f(_name(keys), node), tree, is_leaf=lambda x: bool(_parts(x))
+    )
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -1,6 +1,6 @@
 """Reading a checkpoint, on any mesh."""
 
-import re
+import functools
 from collections.abc import Container
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,8 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fp8fn._checks import some
 from fp8fn._text import printable
-from fp8fn.checkpoint import _files, _manifest
-from fp8fn.checkpoint._leaves import NamedLeaves
+from fp8fn.checkpoint import _before_experts, _files, _manifest
+from fp8fn.checkpoint._leaves import NamedLeaves, map_named
 from fp8fn.checkpoint._manifest import Json, StrPath
 from fp8fn.checkpoint._ranks import Ranks
 from fp8fn.checkpoint._regrid import regrids
@@ -21,8 +21,6 @@ from fp8fn.parallel._sharding.shard import region
 Tree = TypeVar("Tree")
 Region = list[tuple[int, int]]
 Index = tuple[slice, ...]
-
-_OF_EXPERTS = re.compile(r"(.*/|)[^/]*experts[^/]*/(gate_up|down)/(input|weight|grad_output)")
 
 
 def load(
@@ -38,7 +36,8 @@ def load(
     `like` must have the saved leaves, shapes and dtypes, and its values are not read. Each tensor
     lands on the device of its counterpart, or for a meta tensor on the mesh's device or the CPU.
     With `partial`, `like` may leave out children of the saved root, as `{"params": params}` does.
-    If a model's scale state was saved without any for its experts, theirs starts empty.
+    If a model's scale state was saved without any for its experts, theirs starts empty. Frozen
+    experts and routers come as they were saved, in FP8 or not.
 
     With a mesh, every rank calls this and gets its shards, whichever mesh saved them. `like` holds
     this rank's shards, or else full tensors throughout. A failure on one rank raises on all.
@@ -54,11 +53,12 @@ def load(
         raise ValueError(f"load: the ranks found different checkpoints, such as {printable(path)}.")
 
     def read() -> Tree:
-        flat = NamedLeaves("load", "like", like, specs, ranks.axes)
         saved = dict(manifest["leaves"])
+        wanted = map_named(functools.partial(_before_experts.as_saved, saved=saved), like)
+        flat = NamedLeaves("load", "like", wanted, specs, ranks.axes)
         for regrid in (others := regrids(flat.records, saved)).values():
             saved |= regrid.records(saved)
-        empty = _new_expert_states(flat, saved)
+        empty = _before_experts.empty_states(flat, saved)
         _check_fit(path, flat, saved | empty, partial)
         stored = manifest | {"leaves": manifest["leaves"] | empty}
         tensors = _read(path, stored, flat, ranks.device, whole=others)
@@ -69,23 +69,6 @@ def load(
         return flat.rebuild(saved, tensors)
 
     return ranks.each(read)
-
-
-def _new_expert_states(flat: NamedLeaves, saved: dict[str, Json]) -> dict[str, Json]:
-    """Records without shards for the experts' scale states, if only other layers' were saved."""
-    states = [name for name, record in saved.items() if record["kind"] == "ScaleState"]
-    if any(map(_OF_EXPERTS.fullmatch, states)):
-        return {}
-    records: dict[str, Json] = {}
-    for name, record in flat.records.items():
-        found = record["kind"] == "ScaleState" and _OF_EXPERTS.fullmatch(name)
-        if not found or name in saved or not any(n.startswith(found[1]) for n in states):
-            continue
-        bins = flat.tensors[key := f"{name}/bins"]
-        if bins.tensor.ndim == 2 and not any(bins.layout):
-            empty = {"shape": list(bins.tensor.shape), "pieces": []}
-            records |= {name: record, key: flat.records[key] | empty}
-    return records
 
 
 def _check_fit(path: Path, flat: NamedLeaves, saved: dict[str, Json], partial: bool) -> None:

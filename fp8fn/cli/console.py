@@ -20,8 +20,9 @@ class _Stdout:
     def write(self, text: str) -> None:
         if dist.is_initialized() and dist.get_rank() > 0:
             return
+        encoding = self.encoding or "utf-8"  # a StringIO has none
         try:
-            sys.stdout.write(text.encode(self.encoding, "backslashreplace").decode(self.encoding))
+            sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
             sys.stdout.flush()
         except OSError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

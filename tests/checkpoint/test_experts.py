@@ -279,6 +279,16 @@ def test_experts_scale_state_starts_empty_if_the_checkpoint_has_none(tmp_path):
         assert_identical(scales, old.get(name) or experts_state(4, fill=0.0))
 
 
+@pytest.mark.parametrize("block", [None, (1, -1)])
+def test_frozen_experts_and_routers_load_as_an_earlier_release_saved_them(tmp_path, block):
+    stack, router = torch.randn(4, 8, 8), torch.randn(1, 8)
+    names = f"{EXPERTS}.down_proj", "mlp.shared_expert_gate.weight"
+    old = dict(zip(names, (stack, fp8fn.quantize(router, block=block)), strict=True))
+    like = dict(zip(names, (fp8fn.quantize(stack, block=(1, 1, -1)), router), strict=True))
+    checkpoint.save(tmp_path, {"params": old})
+    assert_identical(checkpoint.load(tmp_path, {"params": like}), {"params": old})
+
+
 def test_no_other_scale_state_may_be_missing(tmp_path):
     dense, new = {"q_proj": layer_state()}, {EXPERTS: experts_state(4)}
     for saved, like in (
@@ -286,7 +296,6 @@ def test_no_other_scale_state_may_be_missing(tmp_path):
         (dense, dense | {"mlp": experts_state(4)}),
         (dense, dense | {"shared_experts": experts_state()}),
         (dense | new, dense | new | {"other.experts": experts_state(4)}),
-        ({}, new),
     ):
         checkpoint.save(tmp_path, {"state": saved, "other": dense})
         with pytest.raises(ValueError, match="Missing from the checkpoint"):

@@ -1,5 +1,6 @@
 import types
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -74,3 +75,15 @@ def test_parameter_that_is_also_held_directly_is_refused(hold):
     module.extra = hold(module[1].weight)
     with pytest.raises(ValueError, match=r"'extra' holds '1\.weight' directly"):
         transform(module)
+
+
+def test_a_model_and_a_module_that_an_earlier_release_pickled_still_run():
+    saved = torch.load(Path(__file__).parent / "pickles/before-experts.pt", weights_only=False)
+    model, module, x, y = saved.values()
+    params, state = model.init()
+    casts = model.cast_weights(params, state)
+    results = module(x), model.to_module()(x), model.apply(params, state, x, fp8_weights=casts)
+    torch.testing.assert_close(results, (y,) * 3)
+    results[0].sum().backward()
+    torch.optim.SGD(module.parameters()).step()
+    assert module.fp8_state.state_dict()["0"]["input"].bins.any()

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import fp8fn
-from tests.experts import FAMILIES, tiny_moe
+from tests.experts import tiny_moe
 from tests.parallel.models import batch, own_loss_and_grads
 from tests.support import Watch, assert_same, error, with_lora
 
@@ -24,11 +24,17 @@ def loss_and_grads(model, tokens, labels, wrap=lambda f: f, **options):
     return wrap(fp8fn.value_and_grad(loss))(*model.init())
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "llama4_text"])
-def test_without_fp8_each_family_gives_its_own_loss_and_gradients(family):
-    module, (tokens, labels) = tiny_moe(family, experts_implementation="eager"), batch()
+def test_llama4_gives_its_own_loss_and_gradients_from_its_tokens_own_experts():
+    module, (tokens, labels) = tiny_moe("llama4_text"), batch()
     expected = own_loss_and_grads(module, tokens, labels)
     assert_same(loss_and_grads(fp8fn.transform(module, "none"), tokens, labels), expected, 2e-5)
+
+
+def test_experts_in_high_precision_keep_their_second_derivatives():
+    module, x = build(own_kind(True, False, False)), torch.randn(3, 16)
+    model = fp8fn.transform(module, "none")
+    ours = torch.autograd.functional.hvp(lambda x: model.apply(*model.init(), x).sum(), x, x)
+    assert_same(ours, torch.autograd.functional.hvp(lambda x: module(x).sum(), x, x), 1e-6)
 
 
 def build(cls, **options):
@@ -113,6 +119,35 @@ def test_fused_experts_give_the_values_of_unfused_ones(family):
     assert_same(fused[1], plain[1], 0.25)
 
 
+def test_modules_that_differ_in_any_way_keep_their_own_activations():
+    class Scaled(torch.nn.Module):
+        def forward(self, x):
+            return x.tanh() * self._factor
+
+    module, tokens = tiny_moe(num_hidden_layers=4), batch()[0]
+    for index, layer in enumerate(module.model.layers):
+        if index < 2:
+            layer.mlp.experts._apply_gate = lambda x, index=index: x.chunk(2, -1)[index].sin()
+        else:
+            layer.mlp.experts.act_fn = Scaled()
+            layer.mlp.experts.act_fn._factor = index
+    recipes = {"*": "none", "*.experts": "rowwise"}
+    models = [fp8fn.transform(module, recipes, fuse=fuse) for fuse in (True, False)]
+    assert "layers.{0-3}.mlp.experts" in repr(models[0]).partition("fused:")[2]
+    assert_same(*(model.apply(*model.init(), tokens).logits for model in models), 1e-5)
+
+
+def test_the_module_form_follows_changes_to_the_activation():
+    original, x, seen = build(own_kind(True, False, False)), torch.randn(9, 16), []
+    modules = [fp8fn.transform(original, fuse=fuse).to_module() for fuse in (True, False)]
+    for module in modules:
+        module.experts.act_fn.beta = 0.5
+    assert_same(*(module(x) for module in modules), 1e-6)
+    modules[0].experts.act_fn.register_forward_hook(lambda *_: seen.append(True))
+    modules[0](x).sum().backward()
+    assert seen == [True]
+
+
 def test_globs_match_experts_and_skipped_ones_stay_in_high_precision():
     model = fp8fn.transform(tiny_moe(), {"*.experts": "mxfp8"}, skip="*.0.mlp.experts")
     assert [name for name in model.layers if "mlp" in name] == [EXPERTS]
@@ -120,7 +155,7 @@ def test_globs_match_experts_and_skipped_ones_stay_in_high_precision():
     with Watch() as watch:
         model.apply(*model.init(), batch()[0])
     blocks = [args[6] for args in watch.arguments("fp8fn::grouped_matmul")]
-    assert blocks == [[], [], [1, 32, 1, 32], [1, 32, 1, 32]]
+    assert blocks == [[1, 32, 1, 32]] * 2
 
 
 def test_a_router_that_is_a_linear_layer_keeps_its_place_in_the_state():
@@ -166,6 +201,7 @@ def test_the_load_counts_each_experts_tokens_and_has_the_balancing_term():
     chosen = theirs.router_logits[1][mask.flatten().bool()].topk(2).indices
     assert_same(load.counts[EXPERTS], chosen.flatten().bincount(minlength=4))
     assert_same(model.apply_with_load(*arguments, mask)[1], load)
+    assert_same(model.apply_with_load(*arguments, mask, load_mask=3 * mask)[1], load)
 
 
 def test_moving_the_bias_against_the_load_evens_it_out():

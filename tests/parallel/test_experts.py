@@ -186,6 +186,13 @@ def test_frozen_experts_are_sharded_in_fp8(mesh):
     assert_same(*(in_fp8(module, where, "blockwise", tokens) for where in (mesh, None)), 2e-3)
 
 
+@every_rank({"dp": 2, "ep": 2})
+def test_ranks_without_experts_have_nothing_to_gather(mesh):
+    module = tiny_moe(num_hidden_layers=1, num_local_experts=1, num_experts_per_tok=1)
+    tokens = batch(8)[0]
+    assert_same(*(in_fp8(module, where, "rowwise", tokens)[0] for where in (mesh, None)), 1e-5)
+
+
 def test_the_axis_ep_needs_experts():
     with pytest.raises(ValueError, match="LlamaForCausalLM has none"):
         check_mesh(language_model(), ep=2)

@@ -70,6 +70,8 @@ def _arranged(x: Tensor, letters: str, order: list[str]) -> Tensor:
         while dims.count(letter) > 1:
             first = dims.index(letter)
             second = dims.index(letter, first + 1)
+            if x.shape[first] != x.shape[second]:
+                raise ValueError(f"einsum: the dims {letter!r} of one operand differ in size.")
             x = x.diagonal(0, first, second)
             dims = [c for i, c in enumerate(dims) if i not in (first, second)] + [letter]
     summed = [i for i, c in enumerate(dims) if c not in order]

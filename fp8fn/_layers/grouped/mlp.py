@@ -1,5 +1,6 @@
 """Tokens through their experts' two layers and back, with the residuals kept in FP8."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -33,7 +34,7 @@ def _swiglu(gate_up: Tensor) -> Tensor:
 
 
 # What may come between the two layers: functions of each row alone. A graph can take only a name.
-ACTIVATIONS: dict[str, Activation] = {"swiglu": _swiglu}
+ACTIVATIONS = weakref.WeakValueDictionary[str, Activation](swiglu=_swiglu)
 
 
 def expert_mlp(
@@ -97,7 +98,7 @@ class Experts(NamedTuple):
     up: Weight
     down: Weight
     up_bias: Tensor | None = None
-    activation: str = "swiglu"
+    activation: str | Activation = "swiglu"
 
 
 @in_graph
@@ -109,7 +110,8 @@ def apply_experts(x: Rows, layers: Experts, experts: Tensor, weights: Tensor) ->
         experts.flatten(),
     )
     dtypes = x.values.dtype, None if bias is None else bias.dtype
-    static = _Static(up, down, ACTIVATIONS[layers.activation], *dtypes)
+    given = layers.activation
+    static = _Static(up, down, ACTIVATIONS[given] if isinstance(given, str) else given, *dtypes)
     return _mlp(static, x, weights, layers.up, layers.down, bias, groups)
 
 
@@ -183,7 +185,7 @@ def _backward(
     grad_hidden, grad_weights = last.grad_input(casts, groups, fetch_down, last.dtype), None
     del casts, input_t
     if for_weights:
-        dots = (grad_hidden * hidden.detach()).sum(1, dtype=wide(last.dtype))
+        dots = (grad_hidden.to(wide(last.dtype)) * hidden.detach()).sum(1)
         grad_weights = dots.index_select(0, groups.places).view(weights.shape).to(weights.dtype)
     if not for_first:
         return None, grad_weights, None, of_last()

@@ -9,8 +9,9 @@ from fp8fn._layers.weights import Bins, Stored, Weight
 from fp8fn._model.context import LayerInputs
 from fp8fn._model.experts import Fp8Experts, obstacle
 from fp8fn._model.huggingface.experts import experts_layout, find_experts, parent_of
+from fp8fn.kernels.blocks import pad_to
 from fp8fn.parallel._comm.collectives import gather_over
-from fp8fn.parallel._comm.mesh import Axis, span
+from fp8fn.parallel._comm.mesh import Axis, resized, span
 from fp8fn.parallel._experts.dispatch import combine, send_tokens
 from fp8fn.parallel._experts.route import ShardedStack
 from fp8fn.parallel._sharding.specs import P
@@ -26,6 +27,9 @@ class ShardedExperts(Fp8Experts):
     def fp8_reads_sizes(self) -> bool:
         return self.fp8_ep.size > 1
 
+    def fp8_runs_as_it_was(self, x: Tensor) -> bool:
+        return False
+
     def fp8_route(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         config, ep = self.fp8_config, self.fp8_ep
         if ep.size == 1:
@@ -39,9 +43,13 @@ class ShardedExperts(Fp8Experts):
 
     def fp8_stack(self, name: str, inputs: LayerInputs) -> Weight:
         weight = super().fp8_stack(name, inputs)
-        if not (self.fp8_is_gathered() and self.fp8_own()[1]):
+        if not self.fp8_is_gathered():
             return weight
         values, bins, recipe, storage, casts = weight
+        if not self.fp8_own()[1]:  # nothing to gather, but the results must be as wide as others'
+            return Weight(
+                pad_to(values, resized(values.shape, *self.fp8_shards[name])), bins, recipe
+            )
         assert storage is None or isinstance(storage, Stored)
         source: Any = ShardedStack(self.fp8_dp, *self.fp8_shards[name], storage)
         return Weight(values, bins, recipe, source, casts)
