@@ -1,6 +1,7 @@
 """What a module of experts does between its two layers, in a form that a graph can take."""
 
 import copy
+import functools
 import itertools
 import weakref
 from typing import Any
@@ -63,7 +64,11 @@ def _shared(shell: nn.Module) -> Activation:
 
 
 def _value(x: Any) -> Any:
-    """Numbers and configs count by their values, and all else by identity."""
+    """Plain data and configs count by their values, and all else by identity."""
+    if isinstance(x, functools.partial):
+        return _value([x.func, x.args, list(x.keywords.items())])
+    if type(x) in (list, tuple):
+        return tuple(map(_value, x))
     if hasattr(x, "to_diff_dict"):
         return type(x), repr(x.to_dict())
     return repr(x) if x is None or isinstance(x, (int, float, str)) else id(x)

@@ -35,9 +35,9 @@ def attention_mask(args: Any, kwargs: Any) -> Tensor | None:
 
 
 def _counted(mask: Tensor | None, rows: int) -> Tensor | None:
-    """Whether each of a layer's `rows` counts, as [rows, 1]. None if they are not the mask's tokens.
+    """Whether each of a layer's `rows` counts, as [rows, 1]. None if they are other tokens.
 
-    With a cache they are its last ones, and Llama 4 has several rows for each.
+    With a cache they are the mask's last ones, and Llama 4 has several rows for each.
     """
     if mask is None or not mask.numel() or rows % mask.shape[0]:
         return None

@@ -137,6 +137,12 @@ def test_modules_that_differ_in_any_way_keep_their_own_activations():
     assert_same(*(model.apply(*model.init(), tokens).logits for model in models), 1e-5)
 
 
+def test_experts_that_are_alike_share_one_activation_and_so_one_graph():
+    model = fp8fn.transform(tiny_moe(hidden_act="gelu_pytorch_tanh"))
+    modules = [model._skeleton.modules[f"model.layers.{i}.mlp.experts"] for i in range(2)]
+    assert modules[0].fp8_fused() == modules[1].fp8_fused() is not None
+
+
 def test_the_module_form_follows_changes_to_the_activation():
     original, x, seen = build(own_kind(True, False, False)), torch.randn(9, 16), []
     modules = [fp8fn.transform(original, fuse=fuse).to_module() for fuse in (True, False)]
