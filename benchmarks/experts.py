@@ -1,6 +1,6 @@
-"""Experts on a CPU: their share of the FLOPs, the bytes sent and kept, and the time.
+"""Experts: their share of the FLOPs, the bytes sent and kept, and the time, measured on a CPU.
 
-python benchmarks/experts.py [--parts flops sent kept time]
+python benchmarks/experts.py [--parts flops sent kept predicted time]
 """
 
 import argparse
@@ -18,6 +18,8 @@ from torchao.prototype.moe_training import _to_mxfp8_then_scaled_grouped_mm
 from torchao.quantization.quantize_.common import KernelPreference
 
 import fp8fn
+from fp8fn import costs
+from fp8fn.costs._workloads import experts_problem
 from fp8fn.kernels import targets
 from fp8fn.parallel import combine, dispatch, make_mesh
 
@@ -30,6 +32,13 @@ MODELS = {
 }
 RECIPES = ["tensorwise", "rowwise", "blockwise", "mxfp8"]
 SHAPES = [(2048, 8, 512, 1024), (4096, 32, 1024, 768), (1024, 4, 256, 256)]  # T, E, K and N
+# T, H, I, E and k: Qwen3-30B-A3B's, with more tokens, and as one rank of 8 has it. Then Mixtral's.
+LAYERS = [
+    (8192, 2048, 768, 128, 8),
+    (32768, 2048, 768, 128, 8),
+    (8192, 2048, 768, 16, 8),
+    (8192, 4096, 14336, 8, 2),
+]
 
 
 @functools.cache
@@ -101,6 +110,28 @@ def kept() -> None:
         print(f"| {name} | {theirs / 2**20:.0f} | {' | '.join(shares)} |")
 
 
+def predicted() -> None:
+    """Not measured: forward and backward on an H100, as transformers' time over fp8fn's."""
+    print("| T | H | I | E | k | transformers ms | rowwise | blockwise |\n|" + "--:|" * 8)
+    for sizes in LAYERS:
+        theirs, *ours = (seconds_on_h100(sizes, r) for r in (None, "rowwise", "blockwise"))
+        cells = [*sizes, f"{1e3 * theirs:.1f}", *(f"{theirs / seconds:.2f}" for seconds in ours)]
+        print(f"| {' | '.join(map(str, cells))} |")
+
+
+def seconds_on_h100(sizes: tuple[int, ...], recipe: str | None) -> float:
+    module, x, options, grad = experts_problem(sizes, torch.device("meta"))
+    model = fp8fn.transform(module.bfloat16(), recipe or "none")
+    params, state = model.init()
+
+    def loss(params: Any, x: Tensor) -> Tensor:
+        if recipe is None:
+            return (torch.func.functional_call(module, params, x, options) * grad).sum()
+        return (model.apply(params, state, x, **options) * grad).sum()
+
+    return costs.trace(fp8fn.value_and_grad(loss, (0, 1)), params, x.detach().bfloat16()).seconds
+
+
 def race(tokens: int, count: int, k: int, n: int, rounds: int) -> str:
     """mxfp8 in bf16. torchao's blocks of the weight's gradient are right for multiples of 32."""
     sizes = 32 * torch.randint(count, (tokens // 32,)).bincount(minlength=count)
@@ -127,7 +158,7 @@ def race(tokens: int, count: int, k: int, n: int, rounds: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parts = {"flops": flops, "sent": sent, "kept": kept}
+    parts = {"flops": flops, "sent": sent, "kept": kept, "predicted": predicted}
     parser.add_argument("--parts", nargs="+", default=[*parts, "time"], choices=[*parts, "time"])
     parser.add_argument("--rounds", type=int, default=11)
     options = parser.parse_args()

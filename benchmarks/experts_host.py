@@ -6,6 +6,7 @@ With --compile, the block is compiled. On "ep", this is the first of 8 ranks tha
 """
 
 import argparse
+import gc
 import time
 from collections.abc import Callable
 from typing import Any
@@ -57,6 +58,7 @@ def measure(recipe: str | None, ep: int = 1, compiled: bool = False) -> dict[str
     try:
         step = step_of(recipe, ep, compiled)
         step()
+        gc.collect()
         torch.cuda.reset_peak_memory_stats()
         before, began = torch.cuda.memory_allocated(), time.perf_counter()
         with counting() as counts:

@@ -8,6 +8,8 @@ import torch
 
 import fp8fn
 from benchmarks import experts_host
+from benchmarks.recording import join_fake_job
+from fp8fn.parallel import dispatch
 from tests.dry_gpu.counters import counting
 from tests.dry_gpu.workers import on_dry_gpu
 from tests.grouped.support import mlp_and_grads, mlp_problem, state_for
@@ -42,3 +44,22 @@ def test_launches_do_not_depend_on_the_experts_and_nothing_waits(sm, recipe, gem
 def test_a_block_of_qwen3_waits_for_the_device_only_to_exchange_counts(ep):
     with mock.patch.object(launch, "TUNED_FROM", 2**62):
         assert experts_host.measure("rowwise", ep)["sync"] == (ep > 1)
+
+
+@on_dry_gpu
+def test_a_compiled_dispatch_reads_all_its_counts_in_one_wait():
+    join_fake_job(4)
+    try:
+        axis = torch.distributed.init_device_mesh("cuda", (4,), mesh_dim_names=("ep",))
+        x, experts = torch.ones(8, 16, device="cuda"), torch.zeros(8, 2, device="cuda").long()
+
+        @torch.compile(backend="aot_eager", fullgraph=True)
+        def send(x, experts):
+            return dispatch(x, experts, axis, num_experts=4, recipe="none")[0]
+
+        send(x, experts)
+        with counting() as counts:
+            send(x, experts)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert counts["sync"] == 1

@@ -149,7 +149,7 @@ def _splits(totals: Tensor, rows: int, number: int, axis: Axis) -> tuple[list[in
         sent = [rows * span(number, axis.size, r)[1] // number for r in range(axis.size)]
         received = [sent[axis.rank]] * axis.size
     else:
-        sent, received = totals.tolist()
+        sent, received = totals.cpu().tolist()  # a graph reads each number on its own
     # What stays here is the rest, so that a compiler knows the sum.
     sent[axis.rank] = received[axis.rank] = rows - (sum(sent) - sent[axis.rank])
     for count in sent + received:
