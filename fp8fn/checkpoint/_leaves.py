@@ -13,7 +13,7 @@ from fp8fn._state import ScaleState
 from fp8fn.checkpoint._manifest import Json
 from fp8fn.parallel._comm.mesh import Axis
 from fp8fn.parallel._sharding.shard import check_blocks
-from fp8fn.parallel._sharding.specs import ShardedLeaf, match
+from fp8fn.parallel._sharding.specs import match
 
 _VALUES = (bool, int, float, str, type(None))
 
@@ -59,7 +59,7 @@ class NamedLeaves:
         for name, node in self._nodes.items():
             if isinstance(node, Quantized):
                 data = torch.empty(shapes[f"{name}/data"], device="meta")
-                full = ShardedLeaf(repr(name), data, self.tensors[f"{name}/data"].layout)
+                full = self.tensors[f"{name}/data"]._replace(path=repr(name), tensor=data)
                 check_blocks(where, replace(node, data=data), [full])
 
 

@@ -1,6 +1,7 @@
 """Reading a checkpoint, on any mesh."""
 
 import functools
+import itertools
 from collections.abc import Container
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,7 +17,7 @@ from fp8fn.checkpoint._leaves import NamedLeaves, map_named
 from fp8fn.checkpoint._manifest import Json, StrPath
 from fp8fn.checkpoint._ranks import Ranks
 from fp8fn.checkpoint._regrid import regrids
-from fp8fn.parallel._sharding.shard import region
+from fp8fn.parallel._sharding.shard import boxes, own_view, region
 
 Tree = TypeVar("Tree")
 Region = list[tuple[int, int]]
@@ -63,9 +64,8 @@ def load(
         stored = manifest | {"leaves": manifest["leaves"] | empty}
         tensors = _read(path, stored, flat, ranks.device, whole=others)
         for name, regrid in others.items():
-            scales = regrid.scales(tensors[name])
-            mine = region(scales.shape, flat.tensors[name].layout)
-            tensors[name] = scales[tuple(slice(at, at + n) for at, n in mine)].contiguous().clone()
+            scales, leaf = regrid.scales(tensors[name]), flat.tensors[name]
+            tensors[name] = own_view(scales, leaf.layout, leaf.parts).contiguous().clone()
         return flat.rebuild(saved, tensors)
 
     return ranks.each(read)
@@ -115,26 +115,29 @@ def _read(
     """This rank's shards, or tensors that are wanted `whole`. Each file is opened at most once."""
     tensors = {}
     checksums: dict[str, dict[str, int]] = {}
-    copies: dict[tuple[str, str], tuple[Index, Index]] = {}
+    copies: dict[tuple[str, str], list[tuple[Any, Index, Index]]] = {}
     for name, leaf in flat.tensors.items():
         like, record = leaf.tensor, manifest["leaves"][name]
-        mine = region(record["shape"], ((),) * like.ndim if name in whole else leaf.layout)
+        layout, parts = (((),) * like.ndim, None) if name in whole else (leaf.layout, leaf.parts)
+        mine = region(record["shape"], layout)
         tensors[name] = torch.empty(
             [n for _, n in mine], dtype=like.dtype, device=device if like.is_meta else like.device
         )
         if not record["pieces"]:
             tensors[name].zero_()
-        for shard in record["pieces"]:
-            if overlap := _overlap(mine, list(zip(shard["offset"], shard["shape"], strict=True))):
+        held = boxes(record["shape"], layout, parts)
+        for shard, (box, index) in itertools.product(record["pieces"], held):
+            if overlap := _overlap(box, list(zip(shard["offset"], shard["shape"], strict=True))):
                 checksums.setdefault(shard["file"], {})[name] = shard["crc32"]
-                copies[shard["file"], name] = overlap
+                copies.setdefault((shard["file"], name), []).append((index, *overlap))
     for file, wanted in checksums.items():
         shards = _files.read(path / manifest["folder"] / file, manifest["files"][file], wanted)
         for name, stored in shards:
-            target, (to, source) = tensors[name], copies[file, name]
+            target = tensors[name]
             if stored.dtype != target.dtype:  # one that safetensors lacks
                 target = _files.as_bytes(target)
-            target[to].copy_(stored[source])
+            for index, to, source in copies[file, name]:
+                target[index][to].copy_(stored[source])
     return tensors
 
 

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from fp8fn._quantized import Quantized
 from fp8fn._state import Device
 from fp8fn.checkpoint._ranks import Ranks
-from fp8fn.parallel._sharding.shard import region, shardable
-from fp8fn.parallel._sharding.specs import Layout, match, parts_of
+from fp8fn.parallel._sharding.parts import Parts
+from fp8fn.parallel._sharding.shard import own_view, region, shardable
+from fp8fn.parallel._sharding.specs import Layout, leaves_of, match
 
 Tensors = dict[str, Tensor]
 
@@ -41,32 +42,37 @@ class Sharder:
             raise TypeError(f"{where}: module must be an nn.Module, not {type(module).__name__}.")
         ranks, params = Ranks(where, specs, mesh), dict(module.named_parameters())
         leaves, _ = match(where, "params", params, specs, ranks.axes)
-        layouts = {id(leaf.tensor): leaf.layout for leaf in leaves}
+        layouts = {id(leaf.tensor): (leaf.layout, leaf.parts) for leaf in leaves}
         self._layouts = {name: layouts[id(x)] for name, x in params.items()}
         self.where, self.module = where, module
         self.device = ranks.device if device is None else torch.device(device)
 
     def shard(self, name: str, full: Tensor, dtype: torch.dtype) -> Tensor:
         """A copy, which does not keep `full` alive."""
-        return self._part(full, self._layouts.get(name, ()), dtype)
+        return self._copy(full, *self._layouts.get(name, ((), None)), dtype)
 
     def shard_quantized(self, name: str, full: Quantized, dtype: torch.dtype) -> Quantized:
         """Likewise, for a weight that stands for one of `dtype`."""
-        q = shardable(full, self._layouts[name])
-        data, scale, _ = parts_of(name, q, self._layouts[name])
-        data_shard, scale_shard = (self._part(x, at, x.dtype) for _, x, at in (data, scale))
+        q = shardable(full, *self._layouts[name])
+        data_shard, scale_shard = (
+            self._copy(x, layout, parts, x.dtype)
+            for _, x, layout, parts in leaves_of(name, q, *self._layouts[name])[:2]
+        )
         carrier = data_shard.new_zeros((), dtype=dtype).expand(data_shard.shape)
         return replace(q, data=data_shard, scale=scale_shard, carrier=carrier)
 
     def of_stack(self, name: str, count: int) -> tuple[range, "Sharder"]:
         """This rank's indices in a stack of `count`, and a sharder for each of those by itself."""
-        outer, *inner = self._layouts[name]
+        (outer, *inner), parts = self._layouts[name]
+        if parts is not None and parts.dim == 0:
+            raise ValueError(f"{self.where}: the experts of {name!r} cannot be sharded in parts.")
         ((start, length),) = region([count], (outer,))
         within = copy.copy(self)
-        within._layouts = {name: ((), *inner)}
+        within._layouts = {name: (((), *inner), parts)}
         return range(start, start + length), within
 
-    def _part(self, full: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
-        spans = region(full.shape, layout) if layout else ()
-        view = full[tuple(slice(start, start + n) for start, n in spans)]
+    def _copy(
+        self, full: Tensor, layout: Layout, parts: Parts | None, dtype: torch.dtype
+    ) -> Tensor:
+        view = own_view(full, layout, parts) if layout else full
         return view.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from fp8fn._checks import some
@@ -14,7 +15,7 @@ from fp8fn.checkpoint._folder import Draft, sync
 from fp8fn.checkpoint._leaves import NamedLeaves
 from fp8fn.checkpoint._manifest import Json, StrPath
 from fp8fn.checkpoint._ranks import Ranks, position
-from fp8fn.parallel._sharding.shard import region, whole_shapes
+from fp8fn.parallel._sharding.shard import boxes, whole_shapes
 from fp8fn.parallel._sharding.specs import replicated_axes
 
 Shapes = dict[str, list[int]]
@@ -40,7 +41,10 @@ def save(
     """
     ranks = Ranks("save", specs, mesh)
     flat, notes = ranks.each(lambda: (_flatten(tree, specs, ranks), _as_json(metadata)))
-    axes = {name: [[a[0] for a in dim] for dim in x.layout] for name, x in flat.tensors.items()}
+    axes = {
+        name: [[[a[0] for a in dim] for dim in x.layout], x.parts and x.parts.shares]
+        for name, x in flat.tensors.items()
+    }
     _check_alike(ranks, {name: [record, axes.get(name)] for name, record in flat.records.items()})
     shapes = ranks.each(lambda: _global_shapes(flat, mesh))
     _check_alike(ranks, shapes)
@@ -95,26 +99,30 @@ def _write(folder: Path, flat: NamedLeaves, shapes: Shapes, ranks: Ranks) -> Jso
             f"save: rank {ranks.rank} cannot see {printable(folder)}, which rank 0 made. All ranks "
             "must pass the same path, on a file system that they share."
         )
-    shards: dict[str, Json] = {}
-    mine, files = {}, {}
+    shards: dict[str, list[Json]] = {}
+    mine: dict[int, dict[str, Tensor]] = {}  # by part, since a file holds a name once
     for turn, (name, leaf) in enumerate(flat.tensors.items()):
-        x, offset = leaf.tensor, [start for start, _ in region(shapes[name], leaf.layout)]
-        if 0 in shapes[name] and ranks.rank == 0:
-            x = x.new_empty(shapes[name])  # nobody holds any of it, but its name is in a file
-        elif x.numel() == 0:
-            continue
-        shards[name] = {"offset": offset, "shape": list(x.shape)}
         replica, replicas = position(replicated_axes(leaf.layout, ranks.axes))
-        if replica == turn % replicas or x.numel() == 0:  # replicas take turns
-            mine[name] = x
-        else:
-            shards[name]["crc32"] = _files.checksum(_files.on_host(x))
-    offsets = {name: shards[name]["offset"] for name in mine}
-    for index, batch in enumerate(_files.batches(mine)):
-        file = f"rank-{ranks.rank:05d}-{index:03d}.safetensors"
-        files[file], checksums = _files.write(folder / file, batch, offsets)
-        for name, checksum in checksums.items():
-            shards[name].update(file=file, crc32=checksum)
+        for part, (box, index) in enumerate(boxes(shapes[name], leaf.layout, leaf.parts)):
+            x = leaf.tensor[index]
+            if 0 in shapes[name] and ranks.rank == part == 0:
+                x = x.new_empty(shapes[name])  # nobody holds any of it, but its name is in a file
+            elif x.numel() == 0:
+                continue
+            shard: Json = {"offset": [start for start, _ in box], "shape": list(x.shape)}
+            shards.setdefault(name, []).append(shard)
+            if replica == turn % replicas or x.numel() == 0:  # replicas take turns
+                mine.setdefault(part, {})[name] = x
+            else:
+                shard["crc32"] = _files.checksum(_files.on_host(x))
+    files: Json = {}
+    for part, tensors in mine.items():
+        offsets = {name: shards[name][part]["offset"] for name in tensors}
+        for batch in _files.batches(tensors):
+            file = f"rank-{ranks.rank:05d}-{len(files):03d}.safetensors"
+            files[file], checksums = _files.write(folder / file, batch, offsets)
+            for name, checksum in checksums.items():
+                shards[name][part].update(file=file, crc32=checksum)
     sync(folder)
     return {"files": files, "pieces": shards}
 
@@ -127,7 +135,7 @@ def _manifest_of(
     _manifest.check_sizes("save", folder, files)
     leaves, differing = dict(flat.records), []
     for name, shape in shapes.items():
-        held = [report["pieces"][name] for report in reports if name in report["pieces"]]
+        held = [shard for report in reports for shard in report["pieces"].get(name, ())]
         written = [shard for shard in held if "file" in shard]
         if len({(*shard["offset"], shard["crc32"]) for shard in held}) != len(written):
             differing.append(flat.tensors[name].path)

@@ -154,7 +154,7 @@ class Parallelized(Transformed):
         self._layouts = {}
         for name, param in self._params.items():
             (leaf,), _ = match("parallelize", name, param, self.specs[name], list(axes.values()))
-            self._layouts[name] = leaf.layout
+            self._layouts[name] = leaf.layout, leaf.parts
             self._shapes[name] = tuple(length for _, length in region(param.shape, leaf.layout))
         self._summary += f"\n  on the mesh {', '.join(f'{k}={n}' for k, n in sizes.items())}"
 
@@ -207,7 +207,7 @@ class Parallelized(Transformed):
     def _stored(self, name: str, weight: Tensor, cast: Callable[[Tensor], Quantized]) -> Quantized:
         """One weight at a time is whole, so that the values are the same on every mesh."""
         whole = cast(unshard(weight, self.specs[name], self.mesh, like=self._params[name]))
-        return shard(shardable(whole, self._layouts[name]), self.specs[name], self.mesh)
+        return shard(shardable(whole, *self._layouts[name]), self.specs[name], self.mesh)
 
     def _loss(self, run: Callable[[Context], Any], labels: LossLabels, context: Context) -> Tensor:
         ids, ignored = labels.ids, labels.ignore_index

@@ -13,13 +13,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from fp8fn._figure import literal, new_figure
 from fp8fn._quantized import Quantized
 from fp8fn.parallel._comm.mesh import Axis
-from fp8fn.parallel._sharding.shard import check_blocks, region
+from fp8fn.parallel._sharding.parts import Span
+from fp8fn.parallel._sharding.shard import boxes, check_blocks
 from fp8fn.parallel._sharding.specs import P, match
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Span = tuple[int, int]  # a start and a length
 Holders = dict[tuple[Span, ...], list[int]]
 
 _CELL = (1.25, 0.6)  # inches
@@ -47,7 +47,8 @@ def plot_pieces(
         axes = [Axis(name, n, i) for name, n, i in zip(names, ranks.shape, place, strict=True)]
         leaves, _ = match("plot_pieces", "the tensor", whole, spec, axes)
         check_blocks("plot_pieces", whole, leaves)
-        holders.setdefault(tuple(region(shape, leaves[0].layout)), []).append(int(ranks[place]))
+        for spans, _ in boxes(shape, leaves[0].layout, leaves[0].parts):
+            holders.setdefault(tuple(spans), []).append(int(ranks[place]))
     sharded_by = [", ".join(axis.name for axis in dim) for dim in leaves[0].layout]
     held = {shard: who for shard, who in holders.items() if all(n for _, n in shard)}
 

@@ -24,6 +24,11 @@ def to_dtensor(tree: Any, specs: Any, mesh: DeviceMesh) -> Any:
                 f"to_dtensor: a DTensor shards a dim in the order of the mesh's axes, "
                 f"{mesh.mesh_dim_names}, but the spec of {leaf.path} has another."
             )
+        if leaf.parts is not None:
+            raise ValueError(
+                f"to_dtensor: {leaf.path} is sharded part by part, which no placement describes. "
+                "Call unshard on it, and shard the result with a spec that has no parts."
+            )
         dims = {axis: dim for dim, named in enumerate(leaf.layout) for axis in named}
         placements = [Shard(dims[axis]) if axis in dims else Replicate() for axis in axes]
         whole = torch.empty(shape, device="meta")

@@ -11,8 +11,9 @@ from fp8fn._autodiff.enclosing import mapped_axes
 from fp8fn._internals import in_graph, torch_pytree
 from fp8fn._quantized import Quantized, extents, refined
 from fp8fn.parallel._comm import wire
-from fp8fn.parallel._comm.linear_maps import find_sharding, gather, keep
+from fp8fn.parallel._comm.linear_maps import find_sharding, gather, keep, linear_map
 from fp8fn.parallel._comm.mesh import Sharding, axes_of, span
+from fp8fn.parallel._sharding.parts import Parts, Span
 from fp8fn.parallel._sharding.specs import Layout, ShardedLeaf, match
 
 Tree = TypeVar("Tree")
@@ -26,8 +27,8 @@ def shard(tree: Tree, specs: Any, mesh: DeviceMesh) -> Tree:
     """
     leaves, rebuild = match("shard", "tree", tree, specs, axes_of("shard", mesh))
     check_blocks("shard", tree, leaves)
-    inside = mapped_axes()
-    return rebuild([_shard(leaf.tensor, leaf.layout, inside, mesh.device_type) for leaf in leaves])
+    inside, device = mapped_axes(), mesh.device_type
+    return rebuild([_shard(x.tensor, x.layout, x.parts, inside, device) for x in leaves])
 
 
 def unshard(tree: Tree, specs: Any, mesh: DeviceMesh, *, like: Any = None) -> Tree:
@@ -49,7 +50,8 @@ def unshard(tree: Tree, specs: Any, mesh: DeviceMesh, *, like: Any = None) -> Tr
     for leaf, shape in zip(leaves, shapes, strict=True):
         hollow = any(leaf.tensor is carrier for carrier in carriers)
         where = f"unshard: {leaf.path}"
-        results.append(_unshard(where, leaf.tensor, leaf.layout, shape, mapped_axes(), hollow))
+        whole = _unshard(where, leaf.tensor, leaf.layout, shape, mapped_axes(), hollow)
+        results.append(whole if leaf.parts is None else _reordered(whole, leaf.parts, False))
     return rebuild(results)
 
 
@@ -63,6 +65,28 @@ def region(shape: Any, layout: Layout) -> list[tuple[int, int]]:
             start += offset
         spans.append((start, size))
     return spans
+
+
+def boxes(shape: Any, layout: Layout, parts: Parts | None) -> list[tuple[list[Span], Any]]:
+    """Each region of the whole that this rank holds, with the index of it in the rank's shard."""
+    spans = region(shape, layout)
+    if parts is None:
+        return [(spans, ...)]
+    dim, found, at = parts.dim, [], 0
+    for start, length in parts.spans(shape[dim], parts.axis.rank):
+        index = (*[slice(None)] * dim, slice(at, at + length))
+        found.append(([*spans[:dim], (start, length), *spans[dim + 1 :]], index))
+        at += length
+    return found
+
+
+def own_view(whole: Tensor, layout: Layout, parts: Parts | None) -> Tensor:
+    """This rank's shard, which is a view unless there are parts."""
+    views = [
+        whole[tuple(slice(start, start + n) for start, n in spans)]
+        for spans, _ in boxes(whole.shape, layout, parts)
+    ]
+    return views[0] if parts is None else torch.cat(views, parts.dim)
 
 
 def whole_shapes(where: str, leaves: list[ShardedLeaf], mesh: DeviceMesh) -> list[list[int]]:
@@ -89,12 +113,14 @@ def _quantized(tree: Any) -> list[Quantized]:
     return [node for node in nodes if isinstance(node, Quantized)]
 
 
-def shardable(q: Quantized, layout: Layout) -> Quantized:
+def shardable(q: Quantized, layout: Layout, parts: Parts | None) -> Quantized:
     """The values of a whole `q`, with scales repeated where a shard would end inside a block."""
     steps = []
     for size, axes in zip(q.shape, layout, strict=True):
         chunks = [size := span(size, axis.size, 0)[1] for axis in axes if axis.size > 1]
         steps.append(math.gcd(*chunks))
+    if parts is not None:
+        steps[parts.dim] = parts.unit(q.shape[parts.dim])
     return refined(q, steps)
 
 
@@ -102,9 +128,12 @@ def check_blocks(where: str, tree: Any, leaves: list[ShardedLeaf]) -> None:
     """No shard of a whole `Quantized` in `tree` may end inside a block."""
     for q in _quantized(tree):
         for leaf in [leaf for leaf in leaves if leaf.tensor is q.data]:
-            for size, extent, axes in zip(q.shape, extents(q), leaf.layout, strict=True):
-                for axis in axes if extent > 1 else ():
-                    size = span(size, axis.size, 0)[1]
+            for dim, (size, extent) in enumerate(zip(q.shape, extents(q), strict=True)):
+                for axis in leaf.layout[dim] if extent > 1 else ():
+                    if leaf.parts and leaf.parts.dim == dim:
+                        size = leaf.parts.unit(size)
+                    else:
+                        size = span(size, axis.size, 0)[1]
                     if axis.size > 1 and size % extent:
                         raise ValueError(
                             f"{where}: shards of {size} would split the blocks of {extent} "
@@ -113,7 +142,17 @@ def check_blocks(where: str, tree: Any, leaves: list[ShardedLeaf]) -> None:
 
 
 @in_graph
-def _shard(x: Tensor, layout: Layout, inside: tuple[str, ...], device: str) -> Tensor:
+def _reordered(x: Tensor, parts: Parts, by_rank: bool) -> Tensor:
+    forward, back = (parts.by_rank, parts.by_part) if by_rank else (parts.by_part, parts.by_rank)
+    # A carrier has no order, though its gradient has.
+    return forward(x) if any(x.stride()) else linear_map(x, lambda x: x, back)
+
+
+@in_graph
+def _shard(
+    x: Tensor, layout: Layout, parts: Parts | None, inside: tuple[str, ...], device: str
+) -> Tensor:
+    x = x if parts is None else _reordered(x, parts, True)
     for dim, axes in enumerate(layout):
         for axis in axes:
             sharding = Sharding(axis, dim, x.shape[dim])

@@ -1,6 +1,7 @@
 """Specs: which mesh axes shard each dim of a tensor, and matching them to the leaves of a tree."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -10,6 +11,7 @@ from fp8fn._internals import torch_pytree
 from fp8fn._quantized import Quantized, extents
 from fp8fn._tree import Rebuild, by_path, partition
 from fp8fn.parallel._comm.mesh import Axis
+from fp8fn.parallel._sharding.parts import Parts
 
 Entry = str | tuple[str, ...] | None
 
@@ -22,17 +24,24 @@ class P:
 
     Missing dims are not sharded, and the tensor is replicated along every axis that is not named.
 
+    `parts` says that one dim holds several parts end to end, by their sizes or proportions. Each
+    is then sharded on its own, and a rank's shard is its chunks of all, end to end.
+
     >>> P("dp", None)
     P('dp', None)
+    >>> P("tp", parts={0: (64, 16, 16)})
+    P('tp', parts={0: (4, 1, 1)})
     """
 
-    def __init__(self, *dims: Entry) -> None:
+    parts: Mapping[int, tuple[int, ...]] = {}  # for a spec that was pickled without any
+
+    def __init__(self, *dims: Entry, parts: Mapping[int, Sequence[int]] | None = None) -> None:
         for entry in dims:
             if not all(isinstance(name, str) for name in _names(entry)):
                 raise TypeError(
                     f"P: each entry is an axis name, a tuple of names, or None, not {entry!r}."
                 )
-        self.dims = dims
+        self.dims, self.parts = dims, {} if parts is None else _in_lowest_terms(parts, dims)
 
     def __iter__(self) -> Iterator[Entry]:
         return iter(self.dims)
@@ -50,10 +59,26 @@ class P:
         return hash(self._key())
 
     def __repr__(self) -> str:
-        return f"P({', '.join([repr(entry) for entry in self.dims])})"
+        parts = [f"parts={self.parts}"] if self.parts else []
+        return f"P({', '.join([repr(entry) for entry in self.dims] + parts)})"
 
     def _key(self) -> tuple[Any, ...]:
-        return tuple((dim, _names(entry)) for dim, entry in enumerate(self.dims) if entry)
+        named = [(dim, _names(entry)) for dim, entry in enumerate(self.dims) if entry]
+        return *named, *self.parts.items()
+
+
+def _in_lowest_terms(parts: Any, dims: tuple[Entry, ...]) -> dict[int, tuple[int, ...]]:
+    if not isinstance(parts, Mapping) or len(parts) > 1:
+        raise TypeError(f"P: parts is for one dim, as in {{0: (4, 1, 1)}}, not {parts!r}.")
+    result = {}
+    for dim, sizes in parts.items():
+        if dim not in range(len(dims)) or len(_names(dims[dim])) != 1:
+            raise ValueError(f"P: dim {dim!r} has parts, so exactly one axis must shard it.")
+        if not isinstance(sizes, Sequence) or not all(isinstance(n, int) and n > 0 for n in sizes):
+            raise ValueError(f"P: the sizes of parts are positive integers, not {sizes!r}.")
+        if len(sizes) > 1:
+            result[dim] = tuple([size // math.gcd(*sizes) for size in sizes])
+    return result
 
 
 def _names(entry: Entry) -> tuple[str, ...]:
@@ -66,6 +91,7 @@ class ShardedLeaf(NamedTuple):
     path: str
     tensor: Tensor
     layout: Layout
+    parts: Parts | None = None
 
 
 def replicated_axes(layout: Layout, axes: list[Axis]) -> tuple[Axis, ...]:
@@ -94,8 +120,9 @@ def match(
             path = name + prefixes[-1]
             if not found:
                 raise ValueError(f"{where}: {path} has no spec. Use P() if it is replicated.")
-            layout = layout_of(where, path, len(node.shape), spec_at[found[0]], axes)
-            leaves += parts_of(path, node, layout)
+            spec = spec_at[found[0]]
+            layout = layout_of(where, path, len(node.shape), spec, axes)
+            leaves += leaves_of(path, node, layout, _parts_of(spec, layout))
     if unused:
         paths = some([name + path for path in unused])
         raise ValueError(f"{where}: there is a spec for {paths}, but no such leaf.")
@@ -148,13 +175,23 @@ def layout_of(where: str, path: str, ndim: int, spec: Any, axes: list[Axis]) -> 
     return tuple([tuple([by_name[name] for name in _names(entry)]) for entry in entries])
 
 
-def parts_of(path: str, node: Tensor | Quantized, layout: Layout) -> list[ShardedLeaf]:
+def _parts_of(spec: P | None, layout: Layout) -> Parts | None:
+    if spec is None or not spec.parts:
+        return None
+    ((dim, shares),) = spec.parts.items()
+    return Parts(dim, layout[dim][0], shares) if layout[dim][0].size > 1 else None
+
+
+def leaves_of(
+    path: str, node: Tensor | Quantized, layout: Layout, parts: Parts | None
+) -> list[ShardedLeaf]:
     """A node's tensors. Scales are sharded like the data, except where one spans the whole dim."""
     if isinstance(node, Tensor):
-        return [ShardedLeaf(path, node, layout)]
+        return [ShardedLeaf(path, node, layout, parts)]
     scale = [() if n == -1 else axes for n, axes in zip(extents(node), layout, strict=True)]
+    scale_parts = parts if parts and scale[parts.dim] else None
     return [
-        ShardedLeaf(f"{path}.data", node.data, layout),
-        ShardedLeaf(f"{path}.scale", node.scale, tuple(scale[: node.scale.ndim])),
-        ShardedLeaf(f"{path}.carrier", node.carrier, layout),
+        ShardedLeaf(f"{path}.data", node.data, layout, parts),
+        ShardedLeaf(f"{path}.scale", node.scale, tuple(scale[: node.scale.ndim]), scale_parts),
+        ShardedLeaf(f"{path}.carrier", node.carrier, layout, parts),
     ]
