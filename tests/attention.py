@@ -27,13 +27,18 @@ def mask(length, causal=True, documents=None, window=None):
     return visible[:, None]
 
 
-def dense(q, k, v, scale=None, **masks):
+def dense(q, k, v, scale=None, softcap=None, sinks=None, **masks):
     """In fp64, with zeros for a query that sees nothing."""
     k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     logits = q.double() @ k.mT * (scale or 1 / math.sqrt(q.shape[-1]))
     visible = mask(q.shape[2], **masks)
     blind = ~visible.any(-1, keepdim=True)
-    return (logits.masked_fill(~visible & ~blind, -math.inf).softmax(-1) * ~blind) @ v
+    if softcap is not None:
+        logits = softcap * torch.tanh(logits / softcap)
+    logits = logits.masked_fill(~visible & ~blind, -math.inf)
+    if sinks is not None:
+        logits = torch.cat([logits, sinks[:, None, None].expand(*q.shape[:3], 1)], -1)
+    return (logits.softmax(-1)[..., : q.shape[2]] * ~blind) @ v
 
 
 def positions(length, ranks, rank):
@@ -50,10 +55,11 @@ def mine(x, axis, dim=2, fill=0):
     return torch.cat([x, filler], dim).index_select(dim, at.clamp_max(x.shape[dim]))
 
 
-def operands(length, batch=2, heads=4, kv_heads=2, head_dim=8, dtype=torch.float64):
+def operands(length, batch=2, heads=4, kv_heads=2, head_dim=8, dtype=torch.float64, v_dim=None):
     """q, k, v and a cotangent."""
-    counts = heads, kv_heads, kv_heads, heads
-    return [torch.randn(batch, n, length, head_dim, dtype=torch.float64).to(dtype) for n in counts]
+    v_dim = v_dim or head_dim
+    sizes = (heads, head_dim), (kv_heads, head_dim), (kv_heads, v_dim), (heads, v_dim)
+    return [torch.randn(batch, n, length, d, dtype=torch.float64).to(dtype) for n, d in sizes]
 
 
 def with_grads(f, q, k, v, cotangent):

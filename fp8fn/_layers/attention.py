@@ -11,6 +11,7 @@ from fp8fn._autodiff.custom_vjp import custom_vjp
 from fp8fn._checks import check_same_device
 from fp8fn._internals import in_graph
 from fp8fn.kernels.attention import tile
+from fp8fn.kernels.attention.sinks import sinks_gradient, with_sinks
 from fp8fn.kernels.attention.whole import attend_whole, attend_whole_backward
 from fp8fn.kernels.attention.zigzag import Band
 
@@ -27,15 +28,20 @@ def attention(
     documents: Tensor | None = None,
     window: int | None = None,
     scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """`scaled_dot_product_attention` over packed, padded or windowed sequences, without a mask.
 
     `q`, `k` and `v` are [batch, heads, sequence, head_dim]. `k` and `v` may have fewer heads, each
-    serving a group of `q`'s.
+    serving a group of `q`'s. `v` may have a head_dim of its own, which is the result's.
 
     `documents` is [batch, sequence] of ids. A query sees only keys with its own id, and negative
     ids are padding, which gets an output and gradients of zero. With `window=w` a query sees itself
     and the w - 1 keys before it, and unless `causal` also the w - 1 after it.
+
+    With `softcap=c`, each scaled logit x becomes c tanh(x / c), as in Gemma 2. `sinks` is [heads of
+    q]: for each head one more logit, neither scaled nor capped, whose value is zero, as in gpt-oss.
 
     >>> q, v = torch.zeros(1, 1, 4, 1), torch.tensor([2.0, 4.0, 8.0, 9.0]).view(1, 1, 4, 1)
     >>> attention(q, q, v, documents=torch.tensor([[0, 0, 1, -1]])).flatten()
@@ -43,43 +49,58 @@ def attention(
     """
     q, k, v = operands("attention", q, k, v, "sequence")
     check_documents("attention", documents, q, "sequence")
-    check_options("attention", window, scale, causal=causal)
-    return attend("attention", q, k, v, documents, documents, causal, window, scale)
+    check_options("attention", window, scale, softcap, causal=causal)
+    check_sinks("attention", sinks, q)
+    return attend("attention", q, k, v, documents, documents, causal, window, scale, softcap, sinks)
 
 
 @in_graph
 def attend(
     where: str, q: Tensor, k: Tensor, v: Tensor, query_ids: Tensor | None, key_ids: Tensor | None,
-    causal: bool, window: int | None, scale: float | None,
+    causal: bool, window: int | None, scale: float | None, softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """`attention` of checked arguments. With ids apart, a token can see and yet be unseen."""
-    check_same_device(where, q=q, k=k, v=v, documents=query_ids)
-    scale, length = checked_scale(where, scale), q.shape[2]
-    if query_ids is None and (window is None or window >= length) and _is_fused(q, k, v):
+    check_same_device(where, q=q, k=k, v=v, documents=query_ids, sinks=sinks)
+    scale, softcap = positive(where, "scale", scale), positive(where, "softcap", softcap)
+    length, is_plain = q.shape[2], query_ids is None and softcap is None and sinks is None
+    if is_plain and (window is None or window >= length) and _is_fused(q, k, v):
         grouped = bool(q.shape[1] != k.shape[1])
         return F.scaled_dot_product_attention(
             q, k, v, is_causal=causal, scale=scale, enable_gqa=grouped
         )
     band = band_of(length, causal, window)
-    return _attention(([band.before, band.after], scale), q, k, v, query_ids, key_ids)
+    return _attention(
+        ([band.before, band.after], scale, softcap), sinks, q, k, v, query_ids, key_ids
+    )
 
 
 def _is_fused(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Whether torch will take cuDNN or flash attention, rather than store the scores."""
     on_gpu = q.is_cuda and torch.cuda.is_initialized()  # a fake tensor may have no GPU to ask
-    if not on_gpu or q.numel() == 0 or any(x.stride(3) != 1 for x in (q, k, v)):
+    if (
+        not on_gpu
+        or q.numel() == 0
+        or k.shape != v.shape
+        or any(x.stride(3) != 1 for x in (q, k, v))
+    ):
         return False
     return tile.choose(tile.target_for(q), q.dtype, q.shape[3], masked=False).name == "flash"
 
 
-def _forward(static: Any, wanted: Any, *inputs: Any) -> Any:
+def _forward(static: Any, wanted: Any, sinks: Tensor | None, *inputs: Any) -> Any:
     out, lse = (x.detach() for x in attend_whole(*inputs, *static))
-    return out, {"inputs": inputs, "out": out, "lse": lse}
+    if sinks is not None:
+        out, lse = with_sinks(out, lse, sinks)
+    return out, {"inputs": inputs, "sinks": sinks, "out": out, "lse": lse}
 
 
-def _backward(static: Any, wanted: Any, grad: Tensor, inputs: Any, out: Tensor, lse: Tensor) -> Any:
+def _backward(
+    static: Any, wanted: Any, grad: Tensor, inputs: Any, sinks: Any, out: Tensor, lse: Tensor
+) -> Any:
+    grad_sinks = sinks_gradient(out, lse, sinks, grad) if wanted[0] else None
     grads = attend_whole_backward(*inputs, *static, out, lse, grad)  # type: ignore[call-arg]
-    return *(x.detach() for x in grads), None, None
+    return grad_sinks, *(x.detach() for x in grads), None, None
 
 
 _attention = custom_vjp(_forward, _backward)
@@ -90,11 +111,12 @@ def band_of(length: int, causal: bool, window: int | None) -> Band:
     return Band(before, 0 if causal else before)
 
 
-def checked_scale(where: str, scale: float | None) -> float | None:
-    scale = None if scale is None else float(scale)
-    if scale is not None and not 0 < scale < math.inf:  # kernels scale the -inf of hidden scores
-        raise ValueError(f"{where}: scale must be positive and finite, not {scale}.")
-    return scale
+def positive(where: str, name: str, number: float | None) -> float | None:
+    """A scale or a cap, as a float. Kernels scale the -inf of hidden scores."""
+    number = None if number is None else float(number)
+    if number is not None and not 0 < number < math.inf:
+        raise ValueError(f"{where}: {name} must be positive and finite, not {number}.")
+    return number
 
 
 def operands(where: str, q: Any, k: Any, v: Any, tokens: str) -> tuple[Tensor, Tensor, Tensor]:
@@ -105,14 +127,17 @@ def operands(where: str, q: Any, k: Any, v: Any, tokens: str) -> tuple[Tensor, T
             f"{where}: q, k and v must have one dtype, not {q.dtype}, {k.dtype} and {v.dtype}."
         )
     if not (
-        q.ndim == k.ndim == 4
-        and k.shape == v.shape
+        q.ndim == k.ndim == v.ndim == 4
+        and k.shape[:3] == v.shape[:3]
         and (q.shape[0], *q.shape[2:]) == (k.shape[0], *k.shape[2:])
     ):
         raise ValueError(
-            f"{where}: q, k and v must be [batch, heads, {tokens}, head_dim], and only q "
-            f"may differ, in its heads. Got {list(q.shape)}, {list(k.shape)} and {list(v.shape)}."
+            f"{where}: q, k and v must be [batch, heads, {tokens}, head_dim]. Only q may "
+            "differ in its heads, and only v in its head_dim. "
+            f"Got {list(q.shape)}, {list(k.shape)} and {list(v.shape)}."
         )
+    if q.shape[3] == 0 != v.shape[3]:
+        raise ValueError(f"{where}: q and k have a head_dim of 0, so there are no logits.")
     if k.shape[1] == 0 or q.shape[1] % k.shape[1]:
         raise ValueError(
             f"{where}: the {q.shape[1]} heads of q cannot be shared evenly among the "
@@ -151,7 +176,20 @@ def check_documents(where: str, documents: Any, q: Tensor, tokens: str, advice: 
         )
 
 
-def check_options(where: str, window: Any, scale: Any, **flags: Any) -> None:
+def check_sinks(where: str, sinks: Any, q: Tensor) -> None:
+    if sinks is None:
+        return
+    if not isinstance(sinks, Tensor) or sinks.dtype not in _DTYPES:
+        found = sinks.dtype if isinstance(sinks, Tensor) else type(sinks).__name__
+        raise TypeError(f"{where}: sinks must be a tensor of floats, not {found}.")
+    if sinks.shape != q.shape[1:2]:
+        raise ValueError(
+            f"{where}: sinks must have one logit for each head of q, so [{q.shape[1]}], not "
+            f"{list(sinks.shape)}."
+        )
+
+
+def check_options(where: str, window: Any, scale: Any, softcap: Any, **flags: Any) -> None:
     for name, flag in flags.items():
         if not isinstance(flag, bool):
             raise TypeError(f"{where}: {name} must be True or False, not {flag!r}.")
@@ -163,3 +201,6 @@ def check_options(where: str, window: Any, scale: Any, **flags: Any) -> None:
             f"{where}: scale must be None or a number, not {type(scale).__name__}. "
             "To learn a scale, multiply q by it."
         )
+    is_number = isinstance(softcap, (int, float, torch.SymFloat)) and not isinstance(softcap, bool)
+    if softcap is not None and not is_number:
+        raise TypeError(f"{where}: softcap must be None or a number, not {type(softcap).__name__}.")

@@ -52,16 +52,18 @@ def _attention(draw: Draw, device: torch.device) -> _Pairs:
     ids = torch.tensor([[0] * 70 + [1] * 3 + [2] * 90 + [-1] * 7], device="cpu")
     same = (ids[:, :, None] == ids[:, None]) & (ids >= 0)
     visible, length = same.tril().unsqueeze(1), ids.shape[1]
-    for head_dim in (64, 128):
-        q, k, v, grad = (draw(1, n, length, head_dim, dtype=dtype) for n in (2, 1, 1, 2))
+    for head_dim, v_dim, cap in ((64, 64, None), (128, 128, None), (192, 128, 2.0)):
+        q, k = (draw(1, n, length, head_dim, dtype=dtype) for n in (2, 1))
+        v, grad = (draw(1, n, length, v_dim, dtype=dtype) for n in (1, 2))
         *operands, there, cotangent = _copies([q, k, v, ids, grad], device)
-        arguments = (*operands, there, there, [length, 0], None)
+        arguments = (*operands, there, there, [length, 0], None, cap)
         out, lse = attend_whole(*arguments)  # type: ignore[arg-type, call-arg]
         grads = attend_whole_backward(*arguments, out, lse, cotangent)  # type: ignore[arg-type, call-arg]
 
-        def dense(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            logits = (q @ k.mT / math.sqrt(q.shape[-1])).masked_fill(~visible, -1e30)
-            return (logits.softmax(-1) * visible) @ v
+        def dense(q: Tensor, k: Tensor, v: Tensor, cap: float | None = cap) -> Tensor:
+            logits = q @ k.mT / math.sqrt(q.shape[-1])
+            logits = logits if cap is None else cap * torch.tanh(logits / cap)
+            return (logits.masked_fill(~visible, -1e30).softmax(-1) * visible) @ v
 
         expected, pullback = torch.func.vjp(dense, q.double(), k.double(), v.double())[:2]
         yield from zip((out, *grads), (expected, *pullback(grad.double())), strict=True)

@@ -63,16 +63,31 @@ def test_compiled_it_launches_no_more_than_compiled_sdpa():
 
 
 @on_dry_gpu
+def test_a_cap_sinks_and_narrow_values_take_memory_in_proportion_to_the_length():
+    def peak(length, **options):
+        shapes = (1, 8, length, 192), (1, 8, length, 192), (1, 8, length, 128), (8,)
+        leaves = [torch.empty(s, device="cuda", dtype=torch.bfloat16) for s in shapes]
+        q, k, v, sinks = (x.requires_grad_() for x in leaves)
+        attend = partial(fp8fn.attention, q, k, v, sinks=sinks, **options)
+        counts = measure(lambda: torch.autograd.grad(attend(), leaves, v))
+        assert counts["triton"] == (3 if options else 0)
+        return counts["peak"]
+
+    for options in {}, {"softcap": 50.0}:
+        assert peak(4 * LENGTH, **options) <= 4.01 * peak(LENGTH, **options)
+
+
+@on_dry_gpu
 def test_a_masked_hop_decodes_and_merges_in_single_kernels():
     (q, k, _), grad = llama_operands()
-    q, shape = q.detach(), [2, *k.shape]
+    q, k = q.detach(), k.detach()
     message = q.new_empty(2 * k.numel() * 129 // 128, dtype=torch.uint8)
-    decoding = measure(lambda: decode_message(message, shape, q.dtype))
+    decoding = measure(lambda: decode_message(message, 8 * LENGTH, 128, 128, q.dtype))
     assert (decoding["launches"], decoding["peak"]) == (1, 2 * k.nbytes)
-    kv, where = q.new_empty(shape), [4 * LENGTH, 4, 1, 2]
+    where = [4 * LENGTH, 4, 1, 2]
     out, lse = torch.empty_like(q, dtype=torch.float32), q.new_empty(1, 32, LENGTH, 1).float()
     for documents, spans in (q.new_empty((4, 1, LENGTH), dtype=torch.int64), 1), (None, 0):
-        args = q, kv, documents, where, [LENGTH, 0], None
+        args = q, k, k, documents[1] if spans else None, documents, where, [LENGTH, 0], None, None
         forward = measure(partial(hop.attend, *args, out, lse, []))
         backward = measure(partial(hop.attend_backward, *args, q, lse, grad, out, []))
         assert (forward["launches"], backward["launches"]) == (1 + spans, 2 + spans)

@@ -46,6 +46,8 @@ def test_each_route_matches_dense_attention(mesh, target, dtype, kernels):
     with stand_ins(target) as ran, mock.patch.object(hop, "_GPU_ROWS", 5):
         for masks in {}, {"causal": False}, {"window": 9}, {"documents": documents}:
             assert_like_dense(mesh, operands(41, head_dim=12, dtype=dtype), **masks)
+        for options in {"sinks": torch.arange(4.0)}, {"softcap": 2.0}:
+            assert_like_dense(mesh, operands(41, head_dim=12, dtype=dtype, v_dim=5), **options)
     assert ran == kernels
 
 
@@ -72,8 +74,8 @@ def test_each_route_of_one_rank_matches_dense_attention(target, dtype, kernels, 
     documents = torch.tensor([[0] * 9 + [1] * 30 + [0] * 2, [-1] * 15 + [0] * 26])
     with stand_ins(target) as ran, mock.patch.object(hop, "_GPU_ROWS", 5):
         for masks in {}, {"window": 1}, {"window": 9}, {"window": 40}, {"documents": documents}:
-            for head_dim in 12, 16:
-                tensors = operands(41, head_dim=head_dim, dtype=dtype)
+            for head_dim, v_dim in (12, 12), (16, 16), (24, 8), (8, 12):
+                tensors = operands(41, head_dim=head_dim, dtype=dtype, v_dim=v_dim)
                 assert_alone_like_dense(tensors, causal=causal, **masks)
     assert ran == kernels
 
@@ -111,7 +113,7 @@ def test_a_cpu_skips_the_keys_of_other_documents():
     q, k, v, _ = operands(1024, batch=1)
     documents = torch.arange(1024)[None, None] // 256
     with mock.patch.object(attention, "forward", wraps=attention.forward) as forward:
-        hop.attend(q, torch.stack([k, v]), documents, [1024, 1, 0, 0], [1024, 0], *[None] * 3, [])
+        hop.attend(q, k, v, documents[0], documents, [1024, 1, 0, 0], [1024, 0], *[None] * 4, [])
     assert [call.args[3].shape[2] for call in forward.call_args_list] == [256] * 4
 
 

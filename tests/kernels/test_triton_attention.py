@@ -37,7 +37,7 @@ DOCUMENTS = torch.tensor(
 def triton_route():
     with (
         mock.patch.object(tile, "target_for", return_value=targets.nvidia(90)),
-        mock.patch.object(varlen, "tiling", return_value=varlen.Tiling(16, 16, 16, 16, 4, 1)),
+        mock.patch.object(varlen, "tiling", return_value=varlen.Tiling(16, 16, 16, 4, 1)),
         mock.patch.object(hop, "_tiles", side_effect=AssertionError),
     ):
         yield
@@ -56,6 +56,16 @@ def test_documents_in_any_order(causal, window):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("head_dim", "v_dim", "softcap"), [(20, 8, 1.5), (8, 20, 1e6)])
+def test_a_cap_sinks_and_values_of_another_size(head_dim, v_dim, softcap):
+    tensors = operands(LENGTH, 1, 2, 1, head_dim, torch.float16, v_dim)
+    with triton_route():
+        assert_alone_like_dense(
+            tensors, documents=DOCUMENTS[:1], softcap=softcap, sinks=torch.tensor([-1.0, 2.0])
+        )
+
+
+@pytest.mark.slow
 def test_queries_with_ids_of_their_own():
     tensors, key_ids = operands(LENGTH, 2, 2, 1, dtype=torch.float16), -(DOCUMENTS < 0).int()
 
@@ -70,11 +80,11 @@ def test_queries_with_ids_of_their_own():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("causal", "window", "documents"),
-    [(True, None, DOCUMENTS[1:]), (False, 20, DOCUMENTS[:1]), (True, 13, None)],
+    ("causal", "window", "documents", "cap"),
+    [(True, None, DOCUMENTS[1:], None), (False, 20, DOCUMENTS[:1], 2.0), (True, 13, None, None)],
 )
-def test_hops_add_up_to_the_whole_and_read_no_padding(causal, window, documents):
-    ranks, tensors = 2, operands(LENGTH, 1, 2, 1, dtype=torch.float16)
+def test_hops_add_up_to_the_whole_and_read_no_padding(causal, window, documents, cap):
+    ranks, tensors = 2, operands(LENGTH, 1, 2, 1, dtype=torch.float16, v_dim=20 if cap else 8)
     before = LENGTH if window is None else window - 1
     band, at = [before, 0 if causal else before], [positions(LENGTH, ranks, r) for r in (0, 1)]
 
@@ -85,8 +95,9 @@ def test_hops_add_up_to_the_whole_and_read_no_padding(causal, window, documents)
     q, k, v, grad = (shares(x, math.nan) for x in tensors)
     ids = None if documents is None else shares(documents, 7, 1)
     outs, lses, dqs, dkvs = [None] * 2, [None] * 2, [None] * 2, [0, 0]
+    own = [None] * 2 if ids is None else ids
     hops = [
-        (r, s, (q[r], torch.stack([k[s], v[s]]), ids, [LENGTH, ranks, r, s], band, None))
+        (r, s, (q[r], k[s], v[s], own[r], ids, [LENGTH, ranks, r, s], band, None, cap))
         for r, s in itertools.product(range(ranks), repeat=2)
     ]
     with triton_route():
@@ -95,9 +106,10 @@ def test_hops_add_up_to_the_whole_and_read_no_padding(causal, window, documents)
         for r, s, args in hops:
             dqs[r], dkv = hop.attend_backward(*args, outs[r].half(), lses[r], grad[r], dqs[r], [])
             dkvs[s] += dkv
-    masks = {"causal": causal, "window": window, "documents": documents}
+    masks = {"causal": causal, "window": window, "documents": documents, "softcap": cap}
     expected = with_grads(lambda *qkv: dense(*qkv, **masks), *(x.double() for x in tensors))
-    actual = [torch.stack(outs), torch.stack(dqs), *torch.stack(dkvs, 1)]
+    dks, dvs = zip(*(hop.apart(x, k.shape[1:], v.shape[1:]) for x in dkvs), strict=True)
+    actual = [torch.stack(parts) for parts in (outs, dqs, dks, dvs)]
     assert_same(
         [x.double() for x in actual], [shares(x, 0) for x in expected], TOLERANCE[torch.float16]
     )
@@ -117,12 +129,14 @@ def test_a_tile_visits_only_the_span_of_its_documents():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("head_dim", "scales"), [(256, 256), (256, 2), (24, 256)])
-def test_a_message_decodes_as_the_reference_does_for_every_byte(dtype, head_dim, scales):
-    shape, exponents = [2, 1, 2, 64, head_dim], torch.arange(256) if scales > 2 else [120, 130]
-    data = torch.arange(math.prod(shape)) % 256
+@pytest.mark.parametrize(
+    ("dims", "scales"), [((256, 256), 256), ((256, 256), 2), ((24, 24), 256), ((24, 7), 256)]
+)
+def test_a_message_decodes_as_the_reference_does_for_every_byte(dtype, dims, scales):
+    exponents = torch.arange(256) if scales > 2 else [120, 130]
+    data = torch.arange(128 * sum(dims)) % 256
     message = torch.cat([data, torch.as_tensor(exponents)]).to(torch.uint8)
-    expected = decode_message(message, shape, dtype)
+    expected = decode_message(message, 128, *dims, dtype)
     with targets.assume(targets.nvidia(80)):
-        actual = decode_message(message, shape, dtype)
+        actual = decode_message(message, 128, *dims, dtype)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)

@@ -1,5 +1,6 @@
 """`attention` against its definition."""
 
+import functools
 import itertools
 import random
 from unittest import mock
@@ -10,7 +11,7 @@ from torch.func import grad, vmap
 
 import fp8fn
 from fp8fn.kernels import targets
-from fp8fn.kernels.attention import hop
+from fp8fn.kernels.attention import hop, tile
 from tests.attention import TOLERANCE, assert_alone_like_dense, dense, operands, with_grads
 from tests.support import assert_same
 
@@ -28,8 +29,11 @@ def test_matches_dense_attention_for_random_lengths_and_masks():
             "window": rng.choice([None, rng.randint(1, length + 2)]),
             "documents": rng.choice([None, packed, torch.randint(-1, 3, (batch, length))]),
             "scale": rng.choice([None, 0.7]),
+            "softcap": rng.choice([None, 1.5]),
         }
-        tensors = operands(length, batch, kv_heads * rng.randint(1, 3), kv_heads, rng.randint(1, 9))
+        heads, v_dim = kv_heads * rng.randint(1, 3), rng.choice([None, rng.randint(1, 9)])
+        options["sinks"] = rng.choice([None, torch.randn(heads, dtype=torch.float64)])
+        tensors = operands(length, batch, heads, kv_heads, rng.randint(1, 9), v_dim=v_dim)
         with mock.patch.object(hop, "_CPU_ROWS", rng.choice([3, 256])):
             assert_alone_like_dense(tensors, **options)
 
@@ -72,6 +76,31 @@ def test_vmap_gives_each_example_its_documents():
 
     expected = grad(lambda *qkv: dense(*qkv, documents=DOCUMENTS).sin().sum(), (0, 1, 2))(q, k, v)
     assert_same(vmap(grad(loss, (0, 1, 2)))(q, k, v, DOCUMENTS), expected, 1e-12)
+
+
+@pytest.mark.slow
+def test_sinks_get_their_gradient_under_vmap_and_compiled():
+    q, k, v, _ = operands(11, v_dim=5)
+    sinks = torch.tensor([[0.5, -1, 30, -torch.inf], [-800, 0, 1, 800]], dtype=torch.float64)
+
+    def gradients(attend, sinks):
+        def loss(q, k, v, sinks):
+            return attend(q, k, v, documents=DOCUMENTS, softcap=2.0, sinks=sinks).sin().sum()
+
+        return grad(loss, (0, 1, 2, 3))(q, k, v, sinks)
+
+    expected = vmap(lambda sinks: gradients(dense, sinks))(sinks)
+    mapped = vmap(lambda sinks: gradients(fp8fn.attention, sinks))
+    assert_same(mapped(sinks), expected, 1e-12)
+    assert_same(torch.compile(mapped, fullgraph=True, backend="aot_eager")(sinks), expected, 1e-12)
+
+
+def test_a_cap_stores_the_scores_of_one_tile_whatever_the_length():
+    with mock.patch.object(tile, "backward", wraps=tile.backward) as backward:
+        attend = functools.partial(fp8fn.attention, softcap=3.0)
+        with_grads(attend, *operands(1500, 1, 1, 1, 2, torch.float32))
+    tiles = [(call.args[2].shape[2], call.args[3].shape[2]) for call in backward.call_args_list]
+    assert [max(sizes) for sizes in zip(*tiles, strict=True)] == [256, 1024]
 
 
 @pytest.mark.parametrize("masks", MASKS, ids=lambda masks: " ".join(masks))
@@ -122,7 +151,7 @@ def test_bad_input_is_refused_with_its_cause():
     q, k, v, _ = operands(11)
     for change, message in [
         ({"q": q[:, :3]}, "3 heads of q.*2 of k"),
-        ({"v": v[..., :4]}, r"\[batch, heads, sequence, head_dim\]"),
+        ({"k": k[..., :4]}, r"\[batch, heads, sequence, head_dim\]"),
         ({"k": k.float()}, "one dtype"),
         ({"documents": DOCUMENTS.to("meta")}, "documents is on meta"),
         ({"documents": DOCUMENTS > 0}, "signed integers"),
@@ -130,6 +159,11 @@ def test_bad_input_is_refused_with_its_cause():
         ({"window": 0}, "window must be"),
         ({"window": True}, "window must be"),
         ({"scale": -1.0}, "positive and finite"),
+        ({"softcap": 0}, "softcap must be positive and finite"),
+        ({"softcap": torch.ones(())}, "softcap must be None or a number"),
+        ({"sinks": torch.ones(2)}, r"each head of q, so \[4\], not \[2\]"),
+        ({"sinks": [0.0] * 4}, "sinks must be a tensor of floats"),
+        ({"sinks": torch.ones(4, device="meta")}, "sinks is on meta"),
         ({"causal": None}, "True or False"),
     ]:
         with pytest.raises((TypeError, ValueError), match=f"^attention: .*{message}"):

@@ -49,10 +49,30 @@ def test_matches_dense_attention_for_random_lengths_and_masks(mesh):
             "window": rng.choice([None, None, rng.randint(1, 6), rng.randint(1, length + 2)]),
             "documents": rng.choice([None, random_documents(rng, batch, length)]),
             "scale": rng.choice([None, 0.7, 1]),
+            "softcap": rng.choice([None, None, 1.5]),
         }
-        tensors = operands(length, batch, kv_heads * rng.randint(1, 3), kv_heads, rng.randint(1, 9))
+        heads, v_dim = kv_heads * rng.randint(1, 3), rng.choice([None, rng.randint(1, 9)])
+        options["sinks"] = rng.choice([None, torch.randn(heads, dtype=torch.float64)])
+        tensors = operands(length, batch, heads, kv_heads, rng.randint(1, 9), v_dim=v_dim)
         with mock.patch.object(hop, "_CPU_ROWS", rng.choice([3, 8, 256])):
             assert_like_dense(mesh, tensors, **options)
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@every_rank({"cp": 2})
+def test_sinks_get_the_whole_gradient_in_and_outside_shard_map(mesh, compiled):
+    tensors = (*operands(7, v_dim=3)[:3], torch.randn(4, dtype=torch.float64))
+    expected = grad(lambda *x: dense(*x[:3], softcap=2.0, sinks=x[3]).sin().sum(), (0, 1, 2, 3))
+
+    def loss(q, k, v, sinks):
+        shards = [shard_sequence(x, mesh, dim=2) for x in (q, k, v)]
+        out = ring_attention(*shards, mesh, length=7, softcap=2.0, sinks=sinks)
+        return unshard_sequence(out, mesh, 7, dim=2).sin().sum()
+
+    for f in loss, shard_map(fp8fn.remat(loss), mesh, (P(),) * 4, P()):
+        run = grad(f, (0, 1, 2, 3))
+        run = torch.compile(run, fullgraph=True, backend="aot_eager") if compiled else run
+        assert_same(run(*tensors), expected(*tensors), 1e-12)
 
 
 @pytest.mark.parametrize("length", [88, 176, 173])
@@ -275,7 +295,9 @@ def test_bad_input_is_refused_with_its_cause(mesh):
         ({"length": 7}, "of 7 tokens.*but q has 6"),
         ({"length": 6.0}, "length must be an integer"),
         ({"q": q[:, :3]}, "3 heads of q.*2 of k"),
-        ({"v": v[..., :4]}, r"only q may differ.*\[2, 2, 6, 4\]"),
+        ({"sinks": torch.ones(2)}, "each head of q"),
+        ({"softcap": -1.0}, "softcap must be positive"),
+        ({"k": k[..., :4]}, r"only v in its head_dim.*\[2, 2, 6, 4\]"),
         ({"q": q[0]}, "must be .batch, heads"),
         ({"k": k.double()}, "one dtype"),
         ({"k": fp8fn.quantize(k)}, "not Quantized"),

@@ -37,8 +37,15 @@ def expected_for(tensors, block, **masks):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @every_rank({"cp": 1}, {"cp": 3})
 def test_is_attention_to_keys_and_values_that_were_rounded_once(mesh, dtype):
-    for length, masks in (0, {}), (2, {}), (23, {"window": 9}), (23, {"causal": False}):
-        tensors = operands(length, dtype=dtype)
+    capped = {"softcap": 2.0, "sinks": torch.arange(4.0)}
+    for length, masks in (
+        (0, {}),
+        (2, {}),
+        (23, {"window": 9}),
+        (23, {"causal": False}),
+        (9, capped),
+    ):
+        tensors = operands(length, dtype=dtype, v_dim=5 if masks is capped else None)
         tensors[2] *= torch.logspace(-2, 2, length).unsqueeze(-1)
         for state, block in (None, EACH_TOKEN), (new_state(), WHOLE):
             results = ring_results(mesh, tensors, fp8=True, state=state, **masks)

@@ -1,12 +1,13 @@
 """Attention of one tile of queries to one of keys, with the same results from every kernel.
 
-Tensors are [batch, heads, tokens, head_dim]. Keys and values may have fewer heads. The kernels
-differ in what they accept and in the log-sum-exp that they return, and nothing outside this file
-knows how.
+Tensors are [batch, heads, tokens, head_dim]. Keys and values may have fewer heads, and values a
+head_dim of their own. The kernels differ in what they accept and in the log-sum-exp that they
+return, and nothing outside this file knows how.
 """
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -36,18 +37,26 @@ class Kernel:
     lse_multiple: int = 1
 
 
+class Logits(NamedTuple):
+    """A logit is x, a query times a key times `scale`. With a `cap`, it is cap tanh(x / cap)."""
+
+    scale: float
+    cap: float | None = None
+
+
 @dataclass(frozen=True)
 class Scores:
     """How queries meet keys.
 
     `visible` is bool [batch or 1, 1, queries, keys]. Instead, a square tile may be `causal`, and
-    for "flash" it may have a `window`.
+    for "flash" it may have a `window`. Only "plain" takes a `cap`.
     """
 
     scale: float
     visible: Tensor | None = None
     causal: bool = False
     window: Band | None = None
+    cap: float | None = None
 
 
 def target_for(x: Tensor) -> Target:
@@ -55,8 +64,17 @@ def target_for(x: Tensor) -> Target:
     return CPU if x.is_cpu else target_of(x.device)
 
 
-def choose(target: Target, dtype: torch.dtype, head_dim: int, masked: bool) -> Kernel:
+def widest(q: Tensor, v: Tensor) -> int:
+    """The head_dim to which torch's kernels have all their operands padded."""
+    return max(q.shape[3], v.shape[3])
+
+
+def choose(
+    target: Target, dtype: torch.dtype, head_dim: int, masked: bool, capped: bool = False
+) -> Kernel:
     """The fastest kernel that `target` has for such a tile."""
+    if capped:
+        return Kernel("plain", wide(dtype))
     if target.name == "cpu":  # without bf16 instructions, 16-bit floats are 100 times slower
         return Kernel("cpu", wide(dtype))
     if dtype == torch.float64 or not target.name.startswith(("sm", "gfx")):
@@ -77,11 +95,12 @@ def forward(
 
     A query that sees no key gets zeros, and a log-sum-exp of -inf.
     """
-    queries, head_dim = q.shape[2:]
+    queries, value_dim = q.shape[2], v.shape[3]
     q, k, v = _operands(kernel, q, k, v)
     bias, causal, scale = _bias(kernel, scores, q), scores.causal, scores.scale
     if kernel.name == "plain":
-        logits = _logits(q, k, bias, scale)
+        logits = _logits(q, k, scores)
+        logits = logits if bias is None else logits.add_(bias)
         out, lse = logits.softmax(-1) @ v, logits.logsumexp(-1)
     elif kernel.name == "cpu":
         out, lse = fused_attention("cpu")(q, k, v, 0.0, causal, attn_mask=bias, scale=scale)
@@ -101,7 +120,7 @@ def forward(
         out, lse, *_ = fused_attention("flash")(q, k, v, 0.0, causal, scale=scale)
     else:
         out, lse, *_ = fused_attention("efficient")(q, k, v, bias, True, 0.0, causal, scale=scale)
-    out, lse = out[..., :head_dim], lse[:, :, :queries, None]
+    out, lse = out[..., :value_dim], lse[:, :, :queries, None]
     if scores.visible is None:
         return out, lse
     blind = ~scores.visible.any(-1, keepdim=True)  # kernels give such a row 0, inf or NaN
@@ -116,9 +135,9 @@ def backward(
 
     `out` and `lse` are the queries' results over all keys, not only this tile's.
     """
-    (queries, head_dim), kv_heads = q.shape[2:], k.shape[1]
+    (queries, head_dim), kv_heads, value_dim = q.shape[2:], k.shape[1], v.shape[3]
     q, k, v = _operands(kernel, q, k, v)
-    out, grad = _operand(kernel, out), _operand(kernel, grad)
+    out, grad = _operand(kernel, out, v.shape[3]), _operand(kernel, grad, v.shape[3])
     bias, causal, scale = _bias(kernel, scores, q), scores.causal, scores.scale
     lse = lse.squeeze(-1)
     if bias is not None:  # where every logit is hidden, any finite lse gives probabilities of zero
@@ -128,8 +147,11 @@ def backward(
     lse = lse.contiguous()
     grads: tuple[Tensor, ...]
     if kernel.name == "plain":
-        probabilities = (_logits(q, k, bias, scale) - lse.unsqueeze(-1)).exp()
+        logits = _logits(q, k, scores)
+        probabilities = ((logits if bias is None else logits + bias) - lse.unsqueeze(-1)).exp_()
         grad_logits = probabilities * (grad @ v.mT - (grad * out).sum(-1, keepdim=True)) * scale
+        if scores.cap is not None:
+            grad_logits *= 1 - (logits / scores.cap).square()
         grads = grad_logits @ k, grad_logits.mT @ q, probabilities.mT @ grad
     elif kernel.name == "cpu":
         grads = fused_attention("cpu", backward=True)(
@@ -162,7 +184,7 @@ def backward(
         grads = fused_attention("efficient", backward=True)(
             grad, q, k, v, bias, out, lse, seed, seed, 0.0, wanted, causal, scale=scale
         )
-    dq, dk, dv = (x[..., :head_dim] for x in grads[:3])
+    dq, dk, dv = grads[0][..., :head_dim], grads[1][..., :head_dim], grads[2][..., :value_dim]
     if dk.shape[1] != kv_heads:
         grouped = (rearrange(x, "b (h group) s d -> b h group s d", h=kv_heads) for x in (dk, dv))
         dk, dv = (x.sum(2, dtype=wide(x.dtype)) for x in grouped)
@@ -173,15 +195,18 @@ def _operands(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, 
     group = q.shape[1] // k.shape[1]
     if group > 1 and kernel.name in ("efficient", "plain"):
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-    return _operand(kernel, q), _operand(kernel, k), _operand(kernel, v)
+    width = widest(q, v)
+    return _operand(kernel, q, width), _operand(kernel, k, width), _operand(kernel, v, width)
 
 
-def _operand(kernel: Kernel, x: Tensor) -> Tensor:
+def _operand(kernel: Kernel, x: Tensor, width: int) -> Tensor:
     x = x.to(kernel.dtype)
+    if kernel.name not in ("cpu", "plain"):
+        width += -width % _HEAD_DIM_MULTIPLE
+    if kernel.name != "plain" and x.shape[-1] < width:
+        x = F.pad(x, (0, width - x.shape[-1]))
     if kernel.name in ("cpu", "plain"):
         return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
-    if missing := -x.shape[-1] % _HEAD_DIM_MULTIPLE:
-        x = F.pad(x, (0, missing))
     *outer, inner = x.stride()
     aligned = all(n > 0 and n % _HEAD_DIM_MULTIPLE == 0 for n in outer) and inner == 1
     # The efficient backward assumes of `out` that tokens come before heads, without a check.
@@ -207,6 +232,7 @@ def _bias(kernel: Kernel, scores: Scores, q: Tensor) -> Tensor | None:
     return bias.expand(*q.shape[:3], keys) if kernel.name == "efficient" else bias
 
 
-def _logits(q: Tensor, k: Tensor, bias: Tensor | None, scale: float) -> Tensor:
-    logits = q @ k.mT * scale
-    return logits if bias is None else logits + bias
+def _logits(q: Tensor, k: Tensor, scores: Scores) -> Tensor:
+    if scores.cap is None:
+        return (q @ k.mT).mul_(scores.scale)
+    return (q @ k.mT).mul_(scores.scale / scores.cap).tanh_().mul_(scores.cap)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fp8fn.kernels.attention.mask import Mask
-from fp8fn.kernels.attention.tile import choose
+from fp8fn.kernels.attention.tile import Logits, choose, widest
 from fp8fn.kernels.targets import Target
 
 _MAX_HEAD_DIM = 256
@@ -17,62 +17,65 @@ _LARGE_SHARED_MEMORY = (80, 90, 100, 103)  # 163 KiB or more for a block, where 
 
 
 class Tiling(NamedTuple):
-    """A program's own tokens, the others in each step of its loop, and `head_dim` with padding."""
+    """A program's own tokens, and the others in each step of its loop."""
 
     rows: int
     step: int
     backward_step: int
-    width: int
     warps: int
     stages: int
 
 
-def is_best(target: Target, q: Tensor, *, masked: bool) -> bool:
-    """Whether these kernels can run, and torch's would need a dense mask or repeated keys."""
-    if not (target.plain_triton and q.itemsize == 2 and q.numel() and q.shape[3] <= _MAX_HEAD_DIM):
+def is_best(target: Target, q: Tensor, v: Tensor, logits: Logits, *, masked: bool) -> bool:
+    """Whether these kernels can run, and torch's flash attention cannot."""
+    fits = q.itemsize == 2 and q.numel() and v.numel() and widest(q, v) <= _MAX_HEAD_DIM
+    if not (target.plain_triton and fits):
         return False
-    return choose(target, q.dtype, q.shape[3], masked).name != "flash"
+    return choose(target, q.dtype, widest(q, v), masked, logits.cap is not None).name != "flash"
 
 
 def tiling(target: Target, head_dim: int) -> Tiling:
     """Tiles that fit the registers and the shared memory. They have not been timed."""
-    width, large = max(1 << (head_dim - 1).bit_length(), 16), target.sm in _LARGE_SHARED_MEMORY
-    if width > 128:
-        return Tiling(64, 32, 16, width, 8, 2) if large else Tiling(32, 32, 16, width, 8, 2)
-    return Tiling(128, 64, 32, width, 8, 3) if large else Tiling(64, 64, 32, width, 4, 2)
+    large = target.sm in _LARGE_SHARED_MEMORY
+    if head_dim > 128:
+        return Tiling(64, 32, 16, 8, 2) if large else Tiling(32, 32, 16, 8, 2)
+    return Tiling(128, 64, 32, 8, 3) if large else Tiling(64, 64, 32, 4, 2)
 
 
 def forward_(
-    target: Target, mask: Mask, scale: float, q: Tensor, k: Tensor, v: Tensor,
+    target: Target, mask: Mask, logits: Logits, q: Tensor, k: Tensor, v: Tensor,
     out: Tensor, lse: Tensor, earlier_out: Tensor | None = None, earlier_lse: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Fill `out` and `lse` with the results over these keys and those of the earlier results."""
-    tiles = tiling(target, q.shape[3])
+    tiles = tiling(target, widest(q, v))
     spans, _ = _spans(mask, q, tiles, of_keys=False)
-    args = (*map(_strided, (q, k, v, out)), lse, _strided(earlier_out), earlier_lse, spans, scale)
+    args = (*map(_strided, (q, k, v, out)), lse, _strided(earlier_out), earlier_lse, spans)
     reads = [x for x in (q, k, v, earlier_out) if x is not None]
-    sizes, flops = _sizes(q, k, tiles, tiles.step), _matmul_flops(mask, q)
-    _launch("forward", (*args, *_where(mask)), sizes, q, tiles, reads, [out, lse], 2 * flops)
+    sizes, flops = _sizes(q, v, tiles.step), _pair_flops(mask, q) * (q.shape[3] + v.shape[3])
+    _launch("forward", (*args, *logits, *_where(mask)), sizes, q, tiles, reads, [out, lse], flops)
 
 
 def backward_(
-    target: Target, mask: Mask, scale: float, q: Tensor, k: Tensor, v: Tensor,
+    target: Target, mask: Mask, logits: Logits, q: Tensor, k: Tensor, v: Tensor,
     out: Tensor, lse: Tensor, grad: Tensor, dq: Tensor, dk: Tensor, dv: Tensor,
     earlier_dq: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Fill `dq`, `dk` and `dv` with these keys' terms, the first added to `earlier_dq`."""
-    tiles, delta = tiling(target, q.shape[3]), torch.empty_like(lse)
+    tiles, delta = tiling(target, widest(q, v)), torch.empty_like(lse)
     of_queries, of_keys = _spans(mask, q, tiles, of_keys=True)
-    sizes, flops = _sizes(q, k, tiles, tiles.backward_step), _matmul_flops(mask, q)
-    reads, where = [q, k, v, grad, lse], (scale, *_where(mask))
+    sizes, flops = _sizes(q, v, tiles.backward_step), _pair_flops(mask, q)
+    with_keys, with_values = flops * q.shape[3], flops * v.shape[3]
+    reads, where = [q, k, v, grad, lse], (*logits, *_where(mask))
     # Each of the two kernels computes the logits and their gradient.
     args: tuple[Any, ...]
     args = (*map(_strided, (q, k, v, out, grad)), lse, delta, _strided(dq), _strided(earlier_dq))
     more = [out] if earlier_dq is None else [out, earlier_dq]
     args = (*args, of_queries, *where)
-    _launch("query_gradients", args, sizes, q, tiles, reads + more, [dq, delta], 3 * flops)
+    flops = 2 * with_keys + with_values
+    _launch("query_gradients", args, sizes, q, tiles, reads + more, [dq, delta], flops)
     args = (*map(_strided, (q, k, v, grad)), lse, delta, *map(_strided, (dk, dv)), of_keys, *where)
-    _launch("key_gradients", args, sizes, k, tiles, [*reads, delta], [dk, dv], 4 * flops)
+    flops = 2 * with_keys + 2 * with_values
+    _launch("key_gradients", args, sizes, k, tiles, [*reads, delta], [dk, dv], flops)
 
 
 def _launch(
@@ -90,9 +93,9 @@ def _launch(
     )
 
 
-def _matmul_flops(mask: Mask, q: Tensor) -> int:
-    """For a trace, and at most: meta tensors do not say how much the documents save."""
-    return 2 * q.shape[0] * q.shape[1] * mask.pairs() * q.shape[3] if q.is_meta else 0
+def _pair_flops(mask: Mask, q: Tensor) -> int:
+    """A matmul's for each of head_dim, for a trace. Meta tensors hide what the documents save."""
+    return 2 * q.shape[0] * q.shape[1] * mask.pairs() if q.is_meta else 0
 
 
 def _strided(x: Tensor | None) -> tuple[Any, ...] | None:
@@ -117,6 +120,7 @@ def _spans(mask: Mask, q: Tensor, tiles: Tiling, *, of_keys: bool) -> tuple[Any,
     return queries, keys
 
 
-def _sizes(q: Tensor, k: Tensor, tiles: Tiling, step: int) -> tuple[int, ...]:
-    """The kernels' HEADS, GROUP, HEAD_DIM, WIDTH and STEP."""
-    return q.shape[1], q.shape[1] // k.shape[1], q.shape[3], tiles.width, step
+def _sizes(q: Tensor, v: Tensor, step: int) -> tuple[int, ...]:
+    """The kernels' HEADS, GROUP, HEAD_DIM, WIDTH, V_DIM, V_WIDTH and STEP. A width has padding."""
+    width, v_width = (max(1 << (x.shape[3] - 1).bit_length(), 16) for x in (q, v))
+    return q.shape[1], q.shape[1] // v.shape[1], q.shape[3], width, v.shape[3], v_width, step

@@ -103,6 +103,22 @@ def _store(
 
 
 @triton.jit
+def _logits(a: Value, b: Value, scale: Value, cap: Value) -> Value:
+    """The logits of the rows of `a` with those of `b`, and the slope of the cap, if any."""
+    products = tl.dot(a, tl.trans(b))
+    if cap is None:
+        logits, slope = products * (tl.cast(scale, tl.float32) * _LOG2_E), 1.0
+    else:
+        x = products * tl.cast(scale / cap, tl.float32)
+        # Near zero the exponential would cancel, and a large cap would magnify what is lost.
+        series = x * (1 - x * x * (1 / 3 - x * x * (2 / 15)))
+        exact = 1 - 2 / (tl.exp2(tl.minimum(x, 20.0, tl.PropagateNan.ALL) * (2 * _LOG2_E)) + 1)
+        tanh = tl.where(tl.abs(x) < 1 / 16, series, exact)
+        logits, slope = tanh * (tl.cast(cap, tl.float32) * _LOG2_E), 1 - tanh * tanh
+    return logits, slope
+
+
+@triton.jit
 def _find_span(found: Value, ids: Value, other_ids: Value, side: Value, ROWS: tl.constexpr) -> None:
     size = side[0]
     sequence, _, tile = _place(1, size, ROWS)
@@ -138,10 +154,11 @@ def spans(
 @triton.jit(do_not_specialize=_SIZES)
 def forward(
     q: Value, k: Value, v: Value, out: Value, lse: Value, earlier_out: Value, earlier_lse: Value,
-    found: Value, scale: Value, query_ids: Value, key_ids: Value, size: Value, length: Value,
-    chunk: Value, q0: Value, q1: Value, k0: Value, k1: Value, before: Value, after: Value,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
-    STEP: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr,
+    found: Value, scale: Value, cap: Value, query_ids: Value, key_ids: Value, size: Value,
+    length: Value, chunk: Value, q0: Value, q1: Value, k0: Value, k1: Value, before: Value,
+    after: Value, HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr, STEP: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes `out` and `lse`, over these keys and those of the earlier results, if any."""
     sequence, head, tile = _place(HEADS, size, TILE_ROWS)
@@ -153,17 +170,16 @@ def forward(
     entries = (sequence * HEADS + head) * size + index
     if earlier_lse is None:
         top = tl.full([TILE_ROWS], -_INF, tl.float32)
-        total = tl.zeros([TILE_ROWS, WIDTH], tl.float32)
+        total = tl.zeros([TILE_ROWS, V_WIDTH], tl.float32)
     else:
         top = tl.load(earlier_lse + entries, index < size, -_INF) * _LOG2_E
-        total = _load(earlier_out, sequence, head, row, index < size, HEAD_DIM, WIDTH)
+        total = _load(earlier_out, sequence, head, row, index < size, V_DIM, V_WIDTH)
     mass = tl.where(top == -_INF, 0.0, 1.0)
-    to_logits = tl.cast(scale, tl.float32) * _LOG2_E
     for col in range(start, stop, STEP):
         others = col + tl.arange(0, STEP)
         keys = _load(k, sequence, head // GROUP, col, others < stop, HEAD_DIM, WIDTH)
-        values = _load(v, sequence, head // GROUP, col, others < stop, HEAD_DIM, WIDTH)
-        logits = tl.dot(queries, tl.trans(keys)) * to_logits
+        values = _load(v, sequence, head // GROUP, col, others < stop, V_DIM, V_WIDTH)
+        logits, _ = _logits(queries, keys, scale, cap)
         logits = tl.where(_visible(reach, key_ids, sequence, size, others), logits, -_INF)
         new_top = tl.maximum(top, tl.max(logits, 1))
         shift = tl.where(new_top == -_INF, 0.0, new_top)
@@ -171,17 +187,18 @@ def forward(
         mass, top = mass * decay + tl.sum(probs, 1), new_top
         total = tl.dot(probs.to(values.dtype), values, total * decay[:, None])
     mass = tl.where(mass == 0, 1.0, mass)  # a query that sees no key gets zeros, and -inf
-    _store(out, sequence, head, row, index < size, total / mass[:, None], HEAD_DIM)
+    _store(out, sequence, head, row, index < size, total / mass[:, None], V_DIM)
     tl.store(lse + entries, (top + tl.log2(mass)) / _LOG2_E, index < size)
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def query_gradients(
     q: Value, k: Value, v: Value, out: Value, grad: Value, lse: Value, delta: Value, dq: Value,
-    earlier_dq: Value, found: Value, scale: Value, query_ids: Value, key_ids: Value, size: Value,
-    length: Value, chunk: Value, q0: Value, q1: Value, k0: Value, k1: Value, before: Value,
-    after: Value, HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
-    WIDTH: tl.constexpr, STEP: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr,
+    earlier_dq: Value, found: Value, scale: Value, cap: Value, query_ids: Value, key_ids: Value,
+    size: Value, length: Value, chunk: Value, q0: Value, q1: Value, k0: Value, k1: Value,
+    before: Value, after: Value, HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr, STEP: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes `dq`, added to any earlier one, and `delta`: each query's sum of `out * grad`."""
     sequence, head, tile = _place(HEADS, size, TILE_ROWS)
@@ -191,8 +208,8 @@ def query_gradients(
     start, stop = _span(found, sequence, tile, reach[1], reach[2], size, TILE_ROWS)
     sees, entries = reach[1] < reach[2], (sequence * HEADS + head) * size + index
     queries = _load(q, sequence, head, row, sees, HEAD_DIM, WIDTH)
-    grads = _load(grad, sequence, head, row, sees, HEAD_DIM, WIDTH)
-    outs = _load(out, sequence, head, row, sees, HEAD_DIM, WIDTH)
+    grads = _load(grad, sequence, head, row, sees, V_DIM, V_WIDTH)
+    outs = _load(out, sequence, head, row, sees, V_DIM, V_WIDTH)
     deltas = tl.sum(outs.to(tl.float32) * grads.to(tl.float32), 1)
     tl.store(delta + entries, deltas, index < size)
     shift = tl.load(lse + entries, sees, 0.0) * _LOG2_E
@@ -200,10 +217,11 @@ def query_gradients(
     for col in range(start, stop, STEP):
         others = col + tl.arange(0, STEP)
         keys = _load(k, sequence, head // GROUP, col, others < stop, HEAD_DIM, WIDTH)
-        values = _load(v, sequence, head // GROUP, col, others < stop, HEAD_DIM, WIDTH)
-        logits = tl.dot(queries, tl.trans(keys)) * (factor * _LOG2_E) - shift[:, None]
+        values = _load(v, sequence, head // GROUP, col, others < stop, V_DIM, V_WIDTH)
+        logits, slope = _logits(queries, keys, scale, cap)
+        logits -= shift[:, None]
         probs = tl.exp2(tl.where(_visible(reach, key_ids, sequence, size, others), logits, -_INF))
-        grad_logits = probs * (tl.dot(grads, tl.trans(values)) - deltas[:, None])
+        grad_logits = probs * (tl.dot(grads, tl.trans(values)) - deltas[:, None]) * slope
         total = tl.dot(grad_logits.to(keys.dtype), keys, total)
     total *= factor
     if earlier_dq is not None:
@@ -214,10 +232,11 @@ def query_gradients(
 @triton.jit(do_not_specialize=_SIZES)
 def key_gradients(
     q: Value, k: Value, v: Value, grad: Value, lse: Value, delta: Value, dk: Value, dv: Value,
-    found: Value, scale: Value, query_ids: Value, key_ids: Value, size: Value, length: Value,
-    chunk: Value, q0: Value, q1: Value, k0: Value, k1: Value, before: Value, after: Value,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
-    STEP: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr,
+    found: Value, scale: Value, cap: Value, query_ids: Value, key_ids: Value, size: Value,
+    length: Value, chunk: Value, q0: Value, q1: Value, k0: Value, k1: Value, before: Value,
+    after: Value, HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
+    WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr, STEP: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes `dk` and `dv`, summed over each group of query heads."""
     sequence, kv_head, tile = _place(HEADS // GROUP, size, TILE_ROWS)
@@ -226,25 +245,23 @@ def key_gradients(
     reach = _reach(index, key_ids, sequence, side)
     start, stop = _span(found, sequence, tile, reach[1], reach[2], size, TILE_ROWS)
     keys = _load(k, sequence, kv_head, row, reach[1] < reach[2], HEAD_DIM, WIDTH)
-    values = _load(v, sequence, kv_head, row, reach[1] < reach[2], HEAD_DIM, WIDTH)
-    grad_keys, grad_values = (
-        tl.zeros([TILE_ROWS, WIDTH], tl.float32),
-        tl.zeros([TILE_ROWS, WIDTH], tl.float32),
-    )
+    values = _load(v, sequence, kv_head, row, reach[1] < reach[2], V_DIM, V_WIDTH)
+    grad_keys = tl.zeros([TILE_ROWS, WIDTH], tl.float32)
+    grad_values = tl.zeros([TILE_ROWS, V_WIDTH], tl.float32)
     factor = tl.cast(scale, tl.float32)
     for step in range(tl.cdiv(tl.maximum(stop - start, 0), STEP) * GROUP):
         col, head = start + step // GROUP * STEP, kv_head * GROUP + step % GROUP
         others = col + tl.arange(0, STEP)
         entries = (sequence * HEADS + head) * size + others
         queries = _load(q, sequence, head, col, others < stop, HEAD_DIM, WIDTH)
-        grads = _load(grad, sequence, head, col, others < stop, HEAD_DIM, WIDTH)
+        grads = _load(grad, sequence, head, col, others < stop, V_DIM, V_WIDTH)
         shift = tl.load(lse + entries, others < stop, 0.0) * _LOG2_E
         deltas = tl.load(delta + entries, others < stop, 0.0)
-        logits = tl.dot(keys, tl.trans(queries)) * (factor * _LOG2_E) - shift[None, :]
+        logits, slope = _logits(keys, queries, scale, cap)
         visible = _visible(reach, query_ids, sequence, size, others)
-        probs = tl.exp2(tl.where(visible, logits, -_INF))
+        probs = tl.exp2(tl.where(visible, logits - shift[None, :], -_INF))
         grad_values = tl.dot(probs.to(grads.dtype), grads, grad_values)
-        grad_logits = probs * (tl.dot(values, tl.trans(grads)) - deltas[None, :])
+        grad_logits = probs * (tl.dot(values, tl.trans(grads)) - deltas[None, :]) * slope
         grad_keys = tl.dot(grad_logits.to(queries.dtype), queries, grad_keys)
     _store(dk, sequence, kv_head, row, index < size, grad_keys * factor, HEAD_DIM)
-    _store(dv, sequence, kv_head, row, index < size, grad_values, HEAD_DIM)
+    _store(dv, sequence, kv_head, row, index < size, grad_values, V_DIM)

@@ -5,7 +5,6 @@ another and the values do not depend on the number of ranks. A state gives one s
 Unlike a `Parcel`, a message always holds its scales, so that one kernel can decode it.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,32 +26,33 @@ _DATA, _SCALE = torch.float8_e4m3fn, torch.float8_e8m0fnu
 
 
 def pack(
-    kv: Tensor, bins: Sequence[Tensor], shard: Shard, documents: Tensor | None, axis: Axis
+    k: Tensor, v: Tensor, bins: Sequence[Tensor], shard: Shard, ids: Tensor | None, axis: Axis
 ) -> tuple[Tensor, list[Tensor]]:
-    """The message for keys stacked on values, and an observation for each of `bins`, if any."""
-    triton, amaxes = target_of(kv.device).triton, []
+    """The message for keys and values, and an observation for each of `bins`, if any."""
+    triton, amaxes = target_of(k.device).triton, []
     if bins:  # whatever the padding holds must not decide the scale
-        real = (shard.positions(kv.device) < shard.length).unsqueeze(-1)
-        kv = kv.where(real if documents is None else real & (documents >= 0)[:, None, :, None], 0)
-        amaxes = agree([ops.amax(x, list(blocks.TENSOR), triton) for x in _matrices(kv)], axis)
-    message = encode_message(kv, list(bins), amaxes, triton)
+        real = (shard.positions(k.device) < shard.length).unsqueeze(-1)
+        real = real if ids is None else real & (ids >= 0)[:, None, :, None]
+        k, v = k.where(real, 0), v.where(real, 0)
+    k, v = (rearrange(x, "batch heads tokens dim -> (batch heads tokens) dim") for x in (k, v))
+    if bins:
+        amaxes = agree([ops.amax(x, list(blocks.TENSOR), triton) for x in (k, v)], axis)
+    message = encode_message(k, v, list(bins), amaxes, triton)
     return message, [ops.observe(amax, _DATA) for amax in amaxes]
 
 
-def _matrices(kv: Tensor) -> Tensor:
-    return rearrange(kv, "kv batch heads tokens dim -> kv (batch heads tokens) dim")
-
-
-def _fake_encode(kv: Tensor, bins: list[Tensor], *_: object) -> Tensor:
-    return kv.new_empty(kv.numel() + (2 if bins else math.prod(kv.shape[:-1])), dtype=torch.uint8)
+def _fake_encode(k: Tensor, v: Tensor, bins: list[Tensor], *_: object) -> Tensor:
+    return k.new_empty(k.numel() + v.numel() + 2 * (1 if bins else k.shape[0]), dtype=torch.uint8)
 
 
 @operator(_fake_encode)
-def encode_message(kv: Tensor, bins: list[Tensor], amaxes: list[Tensor], triton: bool) -> Tensor:
+def encode_message(
+    k: Tensor, v: Tensor, bins: list[Tensor], amaxes: list[Tensor], triton: bool
+) -> Tensor:
     cast = Cast(_DATA, blocks.TENSOR if bins else blocks.ROW, power_of_two=True)
     spec = OperandSpec(cast, stored=True, vendor=False, triton=triton)
     datas, scales = [], []
-    for i, x in enumerate(_matrices(kv)):
+    for i, x in enumerate((k, v)):
         state, amax = (bins[i], amaxes[i]) if bins else (None, None)
         operand: Any = prepare(x, spec, None, state, amax).straight
         datas.append(operand.data)
@@ -60,16 +60,33 @@ def encode_message(kv: Tensor, bins: list[Tensor], amaxes: list[Tensor], triton:
     return torch.cat([x.view(torch.uint8).flatten() for x in datas + scales])
 
 
-@operator(lambda message, shape, dtype: message.new_empty(shape, dtype=dtype))
-def decode_message(message: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
-    """The keys stacked on the values, which have `shape` together."""
-    count = math.prod(shape)
-    if count == 0:
-        return message.new_empty(shape, dtype=dtype)
-    if target_of(message.device).plain_triton:
-        from fp8fn.kernels.triton.decode import decode  # only a GPU needs Triton
+def _fake_decode(message: Tensor, rows: int, k_dim: int, v_dim: int, dtype: torch.dtype) -> Tensor:
+    return message.new_empty(rows * (k_dim + v_dim), dtype=dtype)
 
-        return decode(message, shape, dtype)
-    scales = message[count:].view(_SCALE).float().unsqueeze(-1)
-    data = message[:count].view(_DATA).view(len(scales), -1)
-    return ops.decode(data, scales, list(blocks.ROW), dtype).view(shape)
+
+@operator(_fake_decode)
+def decode_message(
+    message: Tensor, rows: int, k_dim: int, v_dim: int, dtype: torch.dtype
+) -> Tensor:
+    """The keys and values, joined as one vector. Each has `rows`: batch x heads x tokens."""
+    count = rows * (k_dim + v_dim)
+    if count == 0:
+        return message.new_empty(0, dtype=dtype)
+    dims, sizes = (
+        ([k_dim], [count]) if k_dim == v_dim else ([k_dim, v_dim], [rows * k_dim, rows * v_dim])
+    )
+    parts = zip(message[:count].split(sizes), message[count:].chunk(len(dims)), dims, strict=True)
+    if target_of(message.device).plain_triton:
+        from fp8fn.kernels.triton.decode import decode_  # only a GPU needs Triton
+
+        out = message.new_empty(count, dtype=dtype)
+        for part, (data, scales, dim) in zip(out.split(sizes), parts, strict=True):
+            decode_(part.view(-1, dim), data, scales)
+        return out
+    decoded = [_decode(data, scales, dtype) for data, scales, _ in parts]
+    return decoded[0] if len(decoded) == 1 else torch.cat(decoded)
+
+
+def _decode(data: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    matrix, factors = data.view(_DATA).view(len(scales), -1), scales.view(_SCALE).float()
+    return ops.decode(matrix, factors.unsqueeze(-1), list(blocks.ROW), dtype).flatten()
