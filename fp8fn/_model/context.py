@@ -29,6 +29,7 @@ class Context:
         total: on a mesh, the sum over the ranks that hold other tokens.
         mask: if the attention mask does not say so, 0 for this rank's tokens that are padding.
         sown: the call fills it with what the `Sowing` modules of these names sowed.
+        stage: in a pipeline, what runs the blocks, or stands in for them.
     """
 
     memo: Memo | None = None
@@ -40,6 +41,7 @@ class Context:
     total: Callable[[Tensor], Tensor] | None = None
     mask: Tensor | None = None
     sown: dict[str, tuple[Tensor, ...]] | None = None
+    stage: Any = None
 
 
 class LayerInputs(NamedTuple):

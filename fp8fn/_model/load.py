@@ -79,6 +79,13 @@ def balancing_loss(
 
     The tokens of all layers are pooled, as in transformers. Perfect balance gives `top_k`.
     """
+    sums = router_sums(logits, top_k, mask)
+    counts, mass = sums if total is None else total(sums)
+    return balance_of(counts, mass, top_k)
+
+
+def router_sums(logits: Sequence[Tensor], top_k: int, mask: Tensor | None) -> Tensor:
+    """Over the tokens of these layers, each expert's choices and its probability, as [2, E]."""
     terms, number = [], logits[0].shape[-1]
     for layer in logits:
         probabilities = layer.reshape(-1, number).softmax(-1)
@@ -86,10 +93,13 @@ def balancing_loss(
         counted = _counted(mask, probabilities.shape[0])
         kept = probabilities.float() if counted is None else probabilities.float() * counted
         terms.append(torch.stack([counts.float(), kept.sum(0)]))
-    sums = torch.stack(terms).sum(0)
-    counts, mass = sums if total is None else total(sums)
+    return torch.stack(terms).sum(0)
+
+
+def balance_of(counts: Tensor, mass: Tensor, top_k: int) -> Tensor:
+    """`balancing_loss` from the two `router_sums`. It is linear in `mass`."""
     tokens = (counts.detach().sum() / top_k).clamp_min(1)
-    return number * (counts.detach() / tokens * (mass / tokens)).sum()
+    return counts.shape[0] * (counts.detach() / tokens * (mass / tokens)).sum()
 
 
 def balanced(bias: Tensor, counts: Tensor, rate: float | Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from fp8fn._state import Device
 from fp8fn.checkpoint._ranks import Ranks
 from fp8fn.parallel._sharding.parts import Parts
 from fp8fn.parallel._sharding.shard import own_view, region, shardable
-from fp8fn.parallel._sharding.specs import Layout, leaves_of, match
+from fp8fn.parallel._sharding.specs import Layout, holding_axis, leaves_of, match
 
 Tensors = dict[str, Tensor]
 
@@ -50,6 +50,15 @@ class Sharder:
     def shard(self, name: str, full: Tensor, dtype: torch.dtype) -> Tensor:
         """A copy, which does not keep `full` alive."""
         return self._copy(full, *self._layouts.get(name, ((), None)), dtype)
+
+    def holds(self, name: str) -> bool:
+        """False for a parameter of another rank's stage, whose values need not be made."""
+        return name not in self._layouts or holding_axis(self._layouts[name][0]).holds
+
+    def nothing_of(self, name: str, dtype: torch.dtype) -> Tensor:
+        """The shard of such a parameter."""
+        spans = region(self.module.get_parameter(name).shape, self._layouts[name][0])
+        return torch.empty([length for _, length in spans], dtype=dtype, device=self.device)
 
     def shard_quantized(self, name: str, full: Quantized, dtype: torch.dtype) -> Quantized:
         """Likewise, for a weight that stands for one of `dtype`."""

@@ -117,6 +117,8 @@ def fill(
         return by.shard(name, full, dtype)
 
     def load(name: str, dtype: torch.dtype) -> Any:
+        if not sharder.holds(name) and name not in casts:  # all ranks may have its one scale
+            return sharder.nothing_of(name, dtype)
         if name not in entries:
             return sharder.shard(name, _adapters.new_lora(module, name, seed, values), dtype)
         if name not in stacks:

@@ -20,8 +20,8 @@ _SHARED_ERRORS = (FileNotFoundError, FileExistsError, OSError, TypeError, ValueE
 def position(axes: Iterable[Axis]) -> tuple[int, int]:
     """This rank's index among the ranks along `axes`, and their number."""
     index, count = 0, 1
-    for _, size, rank, _ in axes:
-        index, count = index * size + rank, count * size
+    for axis in axes:
+        index, count = index * axis.size + axis.rank, count * axis.size
     return index, count
 
 

@@ -16,7 +16,7 @@ from fp8fn.checkpoint._leaves import NamedLeaves
 from fp8fn.checkpoint._manifest import Json, StrPath
 from fp8fn.checkpoint._ranks import Ranks, position
 from fp8fn.parallel._sharding.shard import boxes, whole_shapes
-from fp8fn.parallel._sharding.specs import replicated_axes
+from fp8fn.parallel._sharding.specs import replicas_of
 
 Shapes = dict[str, list[int]]
 
@@ -42,7 +42,10 @@ def save(
     ranks = Ranks("save", specs, mesh)
     flat, notes = ranks.each(lambda: (_flatten(tree, specs, ranks), _as_json(metadata)))
     axes = {
-        name: [[[a[0] for a in dim] for dim in x.layout], x.parts and x.parts.shares]
+        name: [
+            [[[a.name, *a.holders] for a in dim] for dim in x.layout],
+            x.parts and x.parts.shares,
+        ]
         for name, x in flat.tensors.items()
     }
     _check_alike(ranks, {name: [record, axes.get(name)] for name, record in flat.records.items()})
@@ -102,7 +105,7 @@ def _write(folder: Path, flat: NamedLeaves, shapes: Shapes, ranks: Ranks) -> Jso
     shards: dict[str, list[Json]] = {}
     mine: dict[int, dict[str, Tensor]] = {}  # by part, since a file holds a name once
     for turn, (name, leaf) in enumerate(flat.tensors.items()):
-        replica, replicas = position(replicated_axes(leaf.layout, ranks.axes))
+        replica, replicas = position(replicas_of(leaf.layout, ranks.axes))
         for part, (box, index) in enumerate(boxes(shapes[name], leaf.layout, leaf.parts)):
             x = leaf.tensor[index]
             if 0 in shapes[name] and ranks.rank == part == 0:

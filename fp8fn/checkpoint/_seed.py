@@ -64,6 +64,9 @@ def _initialize(sharder: Sharder, wanted: Tensors, seed: int) -> Tensors:
     names = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
     streams = {name: first + index for index, name in enumerate(names)}
     for name, like in wanted.items():
+        if not sharder.holds(name):
+            shards[name] = sharder.nothing_of(name, like.dtype)
+            continue
         try:
             full = _full_tensor(skeleton, name, like, streams[name])
         except Exception as error:

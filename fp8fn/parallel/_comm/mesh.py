@@ -12,12 +12,20 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 
 class Axis(NamedTuple):
-    """One axis of a mesh as this rank sees it. The default is an axis of this rank alone."""
+    """One axis of a mesh as this rank sees it. The default is an axis of this rank alone.
+
+    In a tensor's layout, an axis with `holders` splits nothing: those ranks have all of the dim.
+    """
 
     name: str = ""
     size: int = 1
     rank: int = 0
     group: str = ""
+    holders: tuple[int, ...] = ()
+
+    @property
+    def holds(self) -> bool:
+        return not self.holders or self.rank in self.holders
 
 
 ALONE = Axis()

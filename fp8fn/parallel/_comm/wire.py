@@ -29,6 +29,14 @@ def reduce(x: Tensor, axis: Axis, op: str = "sum") -> Tensor:
     return wait(collectives.all_reduce(x.contiguous(), op, axis.group), axis)
 
 
+def broadcast(x: Tensor, axis: Axis, source: int) -> Tensor:
+    """The `x` of one rank. All must pass its shape."""
+    if axis.size == 1 or x.numel() == 0:
+        return x
+    pending = collectives.broadcast(sendable(x.contiguous()), source, axis.group)
+    return _restore(wait(pending, axis), x.dtype)
+
+
 def start_stack(x: Tensor, axis: Axis) -> Tensor:
     """Every rank's `x`, stacked along a new first dim."""
     x = x.unsqueeze(0).contiguous()

@@ -29,6 +29,9 @@ from fp8fn.parallel._comm.collectives import sum_over
 from fp8fn.parallel._comm.mesh import ALONE, axes_of, span
 from fp8fn.parallel._linear import prefetch
 from fp8fn.parallel._model import arrangement, experts, mixins, plans
+from fp8fn.parallel._pipeline.method import _Microbatched
+from fp8fn.parallel._pipeline.probe import probe
+from fp8fn.parallel._pipeline.stages import Stages, check_options, cut
 from fp8fn.parallel._ring.attention import ring_attention
 from fp8fn.parallel._ring.sequence import shard_sequence
 from fp8fn.parallel._sharding.reductions import mean_cross_entropy
@@ -36,7 +39,7 @@ from fp8fn.parallel._sharding.shard import region, shard, shardable, unshard
 from fp8fn.parallel._sharding.shard_map import check_differentiation
 from fp8fn.parallel._sharding.specs import P, match
 
-AXES = ("replica", "dp", "ep", "cp", "tp")
+AXES = ("replica", "dp", "ep", "cp", "tp", "pp")
 
 _COUNTED = "{}: all ranks' labels are counted, so pass no num_items_in_batch."
 
@@ -53,6 +56,8 @@ def parallelize(
     fp8_ring: bool = False,
     fuse: bool = True,
     compile: Globs = (),
+    microbatches: int | None = None,
+    stages: Stages = None,
 ) -> "Parallelized":
     """`transform`, with parameters and work sharded over `mesh`. Every rank passes the same module.
 
@@ -65,6 +70,12 @@ def parallelize(
     - "cp" shards the sequences of a transformers language model, whose attention becomes
       `ring_attention`, with `fp8=fp8_ring`. `apply` takes whole sequences and returns shards.
     - "tp" shards the layers' features as `plan` says. Some families have a ready one.
+    - "pp" deals the blocks of a transformers language model to `stages`: their number, or the
+      blocks in each. One stage on each rank, the default, runs 1F1B, and more run interleaved.
+      Only `value_and_grad` differentiates it. Other ranks' parameters are empty tensors.
+
+    `value_and_grad` splits this rank's rows into `microbatches`, by default one for each rank of
+    "pp".
 
     `plan` gives globs on module names one of these styles:
 
@@ -81,13 +92,22 @@ def parallelize(
     and `batch_spec` for the batch.
     """
     selection = select(module, recipe, skip, remat, compile)
-    return Parallelized(module, mesh, selection, training, plan, fp8_ring, fuse)
+    ranks = {axis.name: axis.size for axis in axes_of("parallelize", mesh)}.get("pp", 1)
+    check_options(ranks, stages, microbatches)
+    options = module, mesh, selection, training, plan, fp8_ring, fuse, microbatches or ranks
+    if ranks == 1:
+        return Parallelized(*options)
+    from fp8fn.parallel._pipeline.model import Pipelined  # a subclass
+
+    return Pipelined(*options, stages=stages)
 
 
 def check_mesh(module: nn.Module, *, plan: Mapping[str, str] | None = None, **sizes: int) -> None:
     """Raise if the module or the plan does not fit a mesh of these sizes. It needs no ranks."""
     assignment = _assign(module, plan, sizes, 0)
     arrangement.specs_of(module, assignment, sizes.get("dp", 1), sizes.get("ep", 1))
+    if sizes.get("pp", 1) > 1:
+        cut(module, probe(module, None), sizes["pp"], None)
 
 
 def _assign(
@@ -108,7 +128,7 @@ def _assign(
     return assignment
 
 
-class Parallelized(Transformed):
+class Parallelized(_Microbatched, Transformed):
     """What `parallelize` returns. Its parameters are this rank's shards.
 
     If the head is a column layer, the logits are sharded by vocabulary. The `loss` of a
@@ -118,6 +138,7 @@ class Parallelized(Transformed):
         mesh: the mesh.
         specs: each parameter's spec, by name. Gradients and AdamW's moments have the same.
         batch_spec: the spec of a tensor whose first dim is the batch.
+        microbatches: into how many `value_and_grad` splits this rank's rows.
     """
 
     def __init__(
@@ -129,19 +150,22 @@ class Parallelized(Transformed):
         plan: Mapping[str, str] | None,
         fp8_ring: bool,
         fuse: bool,
+        microbatches: int = 1,
     ) -> None:
         axes = {axis.name: axis for axis in axes_of("parallelize", mesh)}
-        self._dp, self._ep, self._cp, self._tp = (axes.get(name, ALONE) for name in AXES[1:])
+        self._dp, self._ep, self._cp, self._tp = (axes.get(name, ALONE) for name in AXES[1:5])
         sizes = {name: axis.size for name, axis in axes.items()}
         self._plan = _assign(module, plan, sizes, self._tp.rank)
         self._plan.check_recomputed(selection.recomputed)
         super().__init__(module, selection, training, fuse)
 
-        self.mesh = mesh
+        self.mesh, self.microbatches, self._axes = mesh, microbatches, list(axes.values())
+        self._config = getattr(adapters.base_model(module), "config", None)
+        self._shift, self._needs_logits = self._find_shift(module, training), set()
         self.specs = arrangement.specs_of(module, self._plan, self._dp.size, self._ep.size)
         batch_axes = tuple(name for name in axes if name in ("replica", "dp", "ep"))
         self.batch_spec = P(batch_axes[0] if len(batch_axes) == 1 else batch_axes or None)
-        self._busy_axes = tuple(name for name, size in sizes.items() if size > 1)
+        self._busy_axes = tuple(name for name, size in sizes.items() if size > 1 and name != "pp")
         self._token_axes = [axes[name] for name in self._busy_axes if name != "tp"]
         self._total = functools.partial(sum_over, axes=self._token_axes)
         self._has_loss_function = any(map(has_loss_function, module.modules()))
@@ -151,12 +175,15 @@ class Parallelized(Transformed):
         self._vocabulary = plans.vocabulary(module, self._plan, self._tp)
         for name, buffer in self.buffers.items():
             self.buffers[name] = buffer if buffer.is_meta else buffer.to(mesh.device_type)
-        self._layouts = {}
+        self._lay_out()
+        self._summary += f"\n  on the mesh {', '.join(f'{k}={n}' for k, n in sizes.items())}"
+
+    def _lay_out(self) -> None:
+        self._layouts, self._shapes = {}, {}
         for name, param in self._params.items():
-            (leaf,), _ = match("parallelize", name, param, self.specs[name], list(axes.values()))
+            (leaf,), _ = match("parallelize", name, param, self.specs[name], self._axes)
             self._layouts[name] = leaf.layout, leaf.parts
             self._shapes[name] = tuple(length for _, length in region(param.shape, leaf.layout))
-        self._summary += f"\n  on the mesh {', '.join(f'{k}={n}' for k, n in sizes.items())}"
 
     def _wrap(self, module: nn.Module, copy: nn.Module) -> None:
         arrangement.shard_modules(module, copy, self._plan, self._dp, self._tp, self._ep)
@@ -226,6 +253,7 @@ class Parallelized(Transformed):
         return super()._loss(run, labels, context)
 
     def _with_tokens(self, context: Context, args: Any, kwargs: Any) -> Context:
+        context = self._with_fields(context)
         if not (self._table.experts or self._balanced):
             return context
         axes, mask = self._token_axes + [self._tp] * self._plan.sequence_parallel, context.mask

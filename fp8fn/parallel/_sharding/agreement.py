@@ -23,7 +23,7 @@ def checked(name: str, leaves: list[ShardedLeaf], axes: list[Axis], device: str)
         return tensors
     lines = [
         f"{path} {x.dtype} {['*' if c else int(n) for n, c in zip(x.shape, layout, strict=True)]}"
-        for path, x, layout in leaves
+        for path, x, layout, _ in leaves
     ]
     digest = torch.full((), zlib.crc32("\n".join(lines).encode()), device=device)
     complaint = (
@@ -32,7 +32,7 @@ def checked(name: str, leaves: list[ShardedLeaf], axes: list[Axis], device: str)
     )
     token = levels(_require(digest, axes, axes, complaint))[-1]  # plain, for use in a Function
     results = []
-    for path, x, layout in leaves:
+    for path, x, layout, _ in leaves:
         x = linear_map(x, lambda x: after(x, token))
         if replicated := replicated_axes(layout, axes):
             complaint = (

@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from fp8fn._internals import torch_pytree
 from fp8fn.parallel._comm.mesh import axes_of
 from fp8fn.parallel._sharding.shard import whole_shapes
-from fp8fn.parallel._sharding.specs import P, match
+from fp8fn.parallel._sharding.specs import P, holding_axis, match
 
 
 def to_dtensor(tree: Any, specs: Any, mesh: DeviceMesh) -> Any:
@@ -19,6 +19,11 @@ def to_dtensor(tree: Any, specs: Any, mesh: DeviceMesh) -> Any:
     leaves, rebuild = match("to_dtensor", "tree", tree, specs, axes)
     results = []
     for leaf, shape in zip(leaves, whole_shapes("to_dtensor", leaves, mesh), strict=True):
+        if holding_axis(leaf.layout).holders:
+            raise ValueError(
+                f"to_dtensor: only some ranks hold {leaf.path}, which no placement describes. "
+                "Call unshard on it."
+            )
         if any(list(named) != [axis for axis in axes if axis in named] for named in leaf.layout):
             raise ValueError(
                 f"to_dtensor: a DTensor shards a dim in the order of the mesh's axes, "

@@ -10,7 +10,7 @@ from torch import Tensor
 from fp8fn.parallel._comm import wire
 from fp8fn.parallel._comm.mesh import Axis, Sharding
 from fp8fn.parallel._sharding.shard import region
-from fp8fn.parallel._sharding.specs import Layout, replicated_axes
+from fp8fn.parallel._sharding.specs import Layout, holding_axis, replicated_axes
 
 
 class Exchange(NamedTuple):
@@ -26,11 +26,15 @@ def exchanges_for(shape: Sequence[int], layout: Layout, axes: list[Axis]) -> tup
 
     An axis that shards a leading dim is no part of it: its ranks have different matrices already.
     """
+    if not holding_axis(layout).holds:
+        return ()
     exchanges = [Exchange(axis) for axis in replicated_axes(layout, axes)]
     for dim, size, nested in zip((1, 2), shape[-2:], layout[-2:], strict=True):
         for depth in reversed(range(len(nested))):
             exchanges.append(Exchange(nested[depth], dim, region([size], (nested[:depth],))[0][1]))
-    return tuple([exchange for exchange in exchanges if exchange.axis.size > 1])
+    return tuple(
+        [exchange for exchange in exchanges if exchange.axis.size > 1 and not exchange.axis.holders]
+    )
 
 
 def rounds(keys: Sequence[tuple[Any, tuple[Exchange, ...]]]) -> list[list[int]]:
@@ -54,7 +58,9 @@ def map_matrices(
 
 
 def _map(f: Callable[[Tensor], Tensor], stack: Tensor, exchanges: Sequence[Exchange]) -> Tensor:
-    if len(stack) == 0:  # and so it is on all the ranks that the remaining exchanges reach
+    if len(stack) == 0 or not (
+        exchanges or stack.numel()
+    ):  # and so it is on all the ranks that the remaining exchanges reach
         return stack
     if not exchanges:
         return f(stack)

@@ -16,7 +16,7 @@ from fp8fn.kernels.sums import euclidean_norm
 from fp8fn.parallel._comm.collectives import sum_over
 from fp8fn.parallel._comm.linear_maps import find_sharding, reduce
 from fp8fn.parallel._comm.mesh import ALONE, Axis, axes_of, axis_of
-from fp8fn.parallel._sharding.specs import match, only_for, replicated_axes
+from fp8fn.parallel._sharding.specs import match, only_for, replicas_of
 
 
 def global_norm(grads: Any, specs: Any, mesh: DeviceMesh) -> Tensor:
@@ -28,7 +28,7 @@ def global_norm(grads: Any, specs: Any, mesh: DeviceMesh) -> Tensor:
     axes = axes_of("global_norm", mesh)
     groups: dict[int, list[Tensor]] = {}
     for leaf in match("global_norm", "grads", grads, only_for(grads, specs), axes)[0]:
-        copies = math.prod([axis.size for axis in replicated_axes(leaf.layout, axes)])
+        copies = math.prod([axis.size for axis in replicas_of(leaf.layout, axes)])
         groups.setdefault(copies, []).append(leaf.tensor)
     squares = [euclidean_norm(group).square() / copies for copies, group in groups.items()]
     return sum_over(torch.stack(squares).sum(), axes).sqrt() if squares else torch.zeros(())

@@ -12,9 +12,10 @@ from fp8fn._internals import in_graph, torch_pytree
 from fp8fn._quantized import Quantized, extents, refined
 from fp8fn.parallel._comm import wire
 from fp8fn.parallel._comm.linear_maps import find_sharding, gather, keep, linear_map
-from fp8fn.parallel._comm.mesh import Sharding, axes_of, span
+from fp8fn.parallel._comm.mesh import Axis, Sharding, axes_of, span
+from fp8fn.parallel._sharding import holders
 from fp8fn.parallel._sharding.parts import Parts, Span
-from fp8fn.parallel._sharding.specs import Layout, ShardedLeaf, match
+from fp8fn.parallel._sharding.specs import Layout, ShardedLeaf, holding_axis, match
 
 Tree = TypeVar("Tree")
 
@@ -61,7 +62,9 @@ def region(shape: Any, layout: Layout) -> list[tuple[int, int]]:
     for size, axes in zip(shape, layout, strict=True):
         start = 0
         for axis in axes:
-            offset, size = span(size, axis.size, axis.rank)
+            offset, size = (
+                (0, size * axis.holds) if axis.holders else span(size, axis.size, axis.rank)
+            )
             start += offset
         spans.append((start, size))
     return spans
@@ -70,7 +73,7 @@ def region(shape: Any, layout: Layout) -> list[tuple[int, int]]:
 def boxes(shape: Any, layout: Layout, parts: Parts | None) -> list[tuple[list[Span], Any]]:
     """Each region of the whole that this rank holds, with the index of it in the rank's shard."""
     spans = region(shape, layout)
-    if parts is None:
+    if parts is None or not holding_axis(layout).holds:
         return [(spans, ...)]
     dim, found, at = parts.dim, [], 0
     for start, length in parts.spans(shape[dim], parts.axis.rank):
@@ -95,8 +98,10 @@ def whole_shapes(where: str, leaves: list[ShardedLeaf], mesh: DeviceMesh) -> lis
     places = [(i, dim) for i, x in enumerate(leaves) for dim, axes in enumerate(x.layout) if axes]
     lengths = torch.tensor([shapes[i][dim] for i, dim in places], device=mesh.device_type).long()
     for axis in axes_of(where, mesh) if places else ():
-        sharded = torch.tensor([axis in leaves[i].layout[dim] for i, dim in places])
-        lengths = torch.where(sharded.to(lengths.device), wire.reduce(lengths, axis), lengths)
+        # Over how many ranks each entry of the dim is summed, or 0 if the axis does not shard it.
+        found = [[a for a in leaves[i].layout[dim] if a.name == axis.name] for i, dim in places]
+        times = lengths.new_tensor([sum(len(a.holders) or 1 for a in own) for own in found])
+        lengths = torch.where(times > 0, wire.reduce(lengths, axis) // times.clamp_min(1), lengths)
     for (i, dim), length in zip(places, lengths.tolist(), strict=True):
         shapes[i][dim] = length
     for leaf, shape in zip(leaves, shapes, strict=True):
@@ -113,11 +118,15 @@ def _quantized(tree: Any) -> list[Quantized]:
     return [node for node in nodes if isinstance(node, Quantized)]
 
 
+def _splitting(axes: tuple[Axis, ...]) -> list[Axis]:
+    return [axis for axis in axes if axis.size > 1 and not axis.holders]
+
+
 def shardable(q: Quantized, layout: Layout, parts: Parts | None) -> Quantized:
     """The values of a whole `q`, with scales repeated where a shard would end inside a block."""
     steps = []
     for size, axes in zip(q.shape, layout, strict=True):
-        chunks = [size := span(size, axis.size, 0)[1] for axis in axes if axis.size > 1]
+        chunks = [size := span(size, axis.size, 0)[1] for axis in _splitting(axes)]
         steps.append(math.gcd(*chunks))
     if parts is not None:
         steps[parts.dim] = parts.unit(q.shape[parts.dim])
@@ -129,12 +138,12 @@ def check_blocks(where: str, tree: Any, leaves: list[ShardedLeaf]) -> None:
     for q in _quantized(tree):
         for leaf in [leaf for leaf in leaves if leaf.tensor is q.data]:
             for dim, (size, extent) in enumerate(zip(q.shape, extents(q), strict=True)):
-                for axis in leaf.layout[dim] if extent > 1 else ():
+                for axis in _splitting(leaf.layout[dim]) if extent > 1 else ():
                     if leaf.parts and leaf.parts.dim == dim:
                         size = leaf.parts.unit(size)
                     else:
                         size = span(size, axis.size, 0)[1]
-                    if axis.size > 1 and size % extent:
+                    if size % extent:
                         raise ValueError(
                             f"{where}: shards of {size} would split the blocks of {extent} "
                             f"in {leaf.path}. Shard the tensor before it is quantized."
@@ -156,7 +165,9 @@ def _shard(
     for dim, axes in enumerate(layout):
         for axis in axes:
             sharding = Sharding(axis, dim, x.shape[dim])
-            if axis.name in inside:  # where each rank holds only a term of a replicated cotangent
+            if axis.holders:
+                x = holders.keep(x, axis)
+            elif axis.name in inside:  # where each rank holds only a term of a replicated cotangent
                 x = x.narrow(dim, sharding.start, sharding.length)
             else:
                 x = keep(x, sharding)
@@ -173,6 +184,9 @@ def _unshard(
     for dim, axes in enumerate(layout):
         for depth in reversed(range(len(axes))):
             size = None if shape is None else region([shape[dim]], (axes[:depth],))[0][1]
+            if axes[depth].holders:
+                x = holders.spread(where, x, axes[depth], size, hollow)
+                continue
             x, sharding = find_sharding(where, x, axes[depth], dim, size, "like")
             x = gather(x, sharding, agreed=sharding.axis.name not in inside, hollow=hollow)
     return x

@@ -25,8 +25,8 @@ from fp8fn._internals import in_graph, is_tracked, levels
 from fp8fn._tree import Rebuild
 from fp8fn.parallel._comm import wire
 from fp8fn.parallel._comm.mesh import Axis, axes_of
-from fp8fn.parallel._sharding import agreement
-from fp8fn.parallel._sharding.specs import match, replicated_axes
+from fp8fn.parallel._sharding import agreement, holders
+from fp8fn.parallel._sharding.specs import holding_axis, match, replicated_axes
 
 Replicas = Sequence[tuple[Axis, ...]]  # for each tensor, the axes along which it is replicated
 
@@ -84,6 +84,8 @@ def shard_map(
     def flatten(name: str, tree: Any, specs: Any) -> tuple[list[Tensor], Replicas, Rebuild]:
         leaves, rebuild = match("shard_map", name, tree, specs, axes)
         tensors = [leaf.tensor for leaf in leaves]
+        if any(holding_axis(leaf.layout).holders and is_tracked(leaf.tensor) for leaf in leaves):
+            holders.refuse_gradient()
         if check:
             tensors = agreement.checked(name, leaves, axes, mesh.device_type)
         return tensors, [replicated_axes(leaf.layout, axes) for leaf in leaves], rebuild
@@ -115,7 +117,7 @@ def _enter(tensors: Sequence[Tensor], replicas: Replicas) -> list[Tensor]:
     at = [i for i, x in enumerate(tensors) if is_tracked(x)]
     if not at:
         return [*tensors, torch.zeros(())]
-    total = functools.partial(_sum_in_buckets, [replicas[i] for i in at])
+    total = functools.partial(sum_in_buckets, [replicas[i] for i in at])
     *entered, token = _Enter.apply(total, *(tensors[i] for i in at))
     return [*_replace(tensors, at, entered), token]
 
@@ -193,7 +195,7 @@ class _Communicate(PerExample):
         raise NotImplementedError("shard_map has no second derivatives.")
 
 
-def _sum_in_buckets(replicas: Replicas, grads: Sequence[Tensor]) -> list[Tensor]:
+def sum_in_buckets(replicas: Replicas, grads: Sequence[Tensor]) -> list[Tensor]:
     sums = list(grads)
     for axis in sorted({axis for axes in replicas for axis in axes}):
         for bucket in _buckets({i: x for i, x in enumerate(sums) if axis in replicas[i]}):

@@ -10,7 +10,7 @@ from fp8fn._checks import some
 from fp8fn._internals import torch_pytree
 from fp8fn._quantized import Quantized, extents
 from fp8fn._tree import Rebuild, by_path, partition
-from fp8fn.parallel._comm.mesh import Axis
+from fp8fn.parallel._comm.mesh import ALONE, Axis
 from fp8fn.parallel._sharding.parts import Parts
 
 Entry = str | tuple[str, ...] | None
@@ -27,21 +27,33 @@ class P:
     `parts` says that one dim holds several parts end to end, by their sizes or proportions. Each
     is then sharded on its own, and a rank's shard is its chunks of all, end to end.
 
+    `only` says that along one axis only some ranks hold the tensor, as a pipeline's stages do. On
+    the others its first dim is empty.
+
     >>> P("dp", None)
     P('dp', None)
     >>> P("tp", parts={0: (64, 16, 16)})
     P('tp', parts={0: (4, 1, 1)})
+    >>> P("dp", only={"pp": [3, 0]})
+    P('dp', only={'pp': (0, 3)})
     """
 
     parts: Mapping[int, tuple[int, ...]] = {}  # for a spec that was pickled without any
+    only: Mapping[str, tuple[int, ...]] = {}
 
-    def __init__(self, *dims: Entry, parts: Mapping[int, Sequence[int]] | None = None) -> None:
+    def __init__(
+        self,
+        *dims: Entry,
+        parts: Mapping[int, Sequence[int]] | None = None,
+        only: Mapping[str, Sequence[int]] | None = None,
+    ) -> None:
         for entry in dims:
             if not all(isinstance(name, str) for name in _names(entry)):
                 raise TypeError(
                     f"P: each entry is an axis name, a tuple of names, or None, not {entry!r}."
                 )
         self.dims, self.parts = dims, {} if parts is None else _in_lowest_terms(parts, dims)
+        self.only = {} if only is None else _sorted_ranks(only)
 
     def __iter__(self) -> Iterator[Entry]:
         return iter(self.dims)
@@ -60,11 +72,12 @@ class P:
 
     def __repr__(self) -> str:
         parts = [f"parts={self.parts}"] if self.parts else []
+        parts += [f"only={self.only}"] if self.only else []
         return f"P({', '.join([repr(entry) for entry in self.dims] + parts)})"
 
     def _key(self) -> tuple[Any, ...]:
         named = [(dim, _names(entry)) for dim, entry in enumerate(self.dims) if entry]
-        return *named, *self.parts.items()
+        return *named, *self.parts.items(), *self.only.items()
 
 
 def _in_lowest_terms(parts: Any, dims: tuple[Entry, ...]) -> dict[int, tuple[int, ...]]:
@@ -79,6 +92,16 @@ def _in_lowest_terms(parts: Any, dims: tuple[Entry, ...]) -> dict[int, tuple[int
         if len(sizes) > 1:
             result[dim] = tuple([size // math.gcd(*sizes) for size in sizes])
     return result
+
+
+def _sorted_ranks(only: Any) -> dict[str, tuple[int, ...]]:
+    valid = isinstance(only, Mapping) and len(only) <= 1
+    if not valid or not all(
+        isinstance(ranks, Sequence) and ranks and all(type(n) is int and n >= 0 for n in ranks)
+        for ranks in only.values()
+    ):
+        raise TypeError(f"P: only takes ranks of one axis, as in {{'pp': [0]}}, not {only!r}.")
+    return {name: tuple(sorted(set(ranks))) for name, ranks in only.items()}
 
 
 def _names(entry: Entry) -> tuple[str, ...]:
@@ -98,6 +121,18 @@ def replicated_axes(layout: Layout, axes: list[Axis]) -> tuple[Axis, ...]:
     """The axes of several ranks along which a tensor with this layout is replicated."""
     named = [axis.name for dim in layout for axis in dim]
     return tuple([axis for axis in axes if axis.name not in named and axis.size > 1])
+
+
+def holding_axis(layout: Layout) -> Axis:
+    """The axis along which only some ranks hold the tensor, or else `ALONE`."""
+    return layout[0][-1] if layout and layout[0] and layout[0][-1].holders else ALONE
+
+
+def replicas_of(layout: Layout, axes: list[Axis]) -> list[Axis]:
+    """The `replicated_axes`, and the holders as if they were an axis."""
+    held = holding_axis(layout)
+    place = len([rank for rank in held.holders if rank < held.rank])
+    return [*replicated_axes(layout, axes), Axis(held.name, max(len(held.holders), 1), place)]
 
 
 def match(
@@ -161,7 +196,7 @@ def layout_of(where: str, path: str, ndim: int, spec: Any, axes: list[Axis]) -> 
     if not isinstance(spec, P):
         raise TypeError(f"{where}: the spec of {path} must be like P('dp', None), not {spec!r}.")
     by_name = {axis.name: axis for axis in axes}
-    names = [name for entry in spec.dims for name in _names(entry)]
+    names = [name for entry in spec.dims for name in _names(entry)] + list(spec.only)
     if any(name not in by_name for name in names):
         raise ValueError(
             f"{where}: {path} has spec {spec!r}, but the mesh has axes {tuple(by_name)}. Add the "
@@ -172,7 +207,14 @@ def layout_of(where: str, path: str, ndim: int, spec: Any, axes: list[Axis]) -> 
     if any(spec.dims[ndim:]):
         raise ValueError(f"{where}: {path} has spec {spec!r}, but only {ndim} dims.")
     entries = (*spec.dims, *(None,) * ndim)[:ndim]
-    return tuple([tuple([by_name[name] for name in _names(entry)]) for entry in entries])
+    layout = [tuple([by_name[name] for name in _names(entry)]) for entry in entries]
+    for name, ranks in spec.only.items():
+        axis = by_name[name]
+        if not ndim or ranks[-1] >= axis.size:
+            found = f"{name} has {axis.size} ranks" if ndim else "no dim that could be empty"
+            raise ValueError(f"{where}: {path} has spec {spec!r}, but {found}.")
+        layout[0] = (*layout[0], Axis(name, axis.size, axis.rank, axis.group, ranks))
+    return tuple(layout)
 
 
 def _parts_of(spec: P | None, layout: Layout) -> Parts | None:

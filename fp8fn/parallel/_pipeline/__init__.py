@@ -1,0 +1,1 @@
+"""Pipeline parallelism, and the microbatches of `value_and_grad` on any mesh."""
