@@ -5,7 +5,8 @@ It is one operator, or a compiler would fuse the sums over chunks and so keep ev
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from fp8fn.kernels import ops, scales
 from fp8fn.kernels.cast.prepare import prepare
 from fp8fn.kernels.cast.specs import Operand
 from fp8fn.kernels.formats import wide
-from fp8fn.kernels.softmax_gradient import Labels, softmax_gradient
+from fp8fn.kernels.softmax_gradient import Capping, Labels, Shard, softmax_gradient
 from fp8fn.kernels.targets import Target, target_of
 
 # By default a chunk is an eighth of the tokens, up to a number that keeps a GPU's matmuls busy.
@@ -30,8 +31,26 @@ def _for_gradient(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype == torch.float16 else dtype
 
 
-def _empty(x: Tensor, weight: Tensor, dtype: torch.dtype, needed: list[bool]) -> list[Any]:
-    """The loss, and each of the six gradients or None."""
+class Settings(NamedTuple):
+    """The constants of one loop. A `chunk` of 0 is the default.
+
+    Attributes:
+        recipe: as text.
+        dtype: that of the logits.
+        needed: which gradients to compute, of x, the weight, the bias and the three states.
+    """
+
+    recipe: str
+    dtype: torch.dtype
+    needed: Sequence[bool]
+    ignore_index: int
+    chunk: int
+    logit_scale: float
+    softcap: float | None
+
+
+def _empty(x: Tensor, weight: Tensor, dtype: torch.dtype, needed: Sequence[bool]) -> list[Any]:
+    """The losses, and each of the six gradients or None."""
     kinds = [
         (x.shape, _for_gradient(x.dtype)),
         (weight.shape, wide(dtype)),
@@ -42,37 +61,54 @@ def _empty(x: Tensor, weight: Tensor, dtype: torch.dtype, needed: list[bool]) ->
         x.new_empty(shape, dtype=kind) if wanted else None
         for (shape, kind), wanted in zip(kinds, needed, strict=True)
     ]
-    return [x.new_empty((), dtype=wide(dtype)), *grads]
+    return [x.new_empty(x.shape[:1], dtype=wide(dtype)), *grads]
 
 
-def _fake(x: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
-    *_, dtype, _, _, needed = rest
+def fake(x: Tensor, weight: Tensor, others: Any, *rest: Any) -> list[Tensor]:
+    """The results of an operator whose arguments start as those of `cross_entropy` do."""
+    _, dtype, needed, *_ = rest
     return [result for result in _empty(x, weight, dtype, needed) if result is not None]
 
 
-@ops.operator(_fake)
+@ops.operator(fake)
 def cross_entropy(
     x: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
-    x_bins: Tensor | None,
-    weight_bins: Tensor | None,
-    grad_bins: Tensor | None,
-    labels: Tensor,
-    count: Tensor,
+    others: Sequence[Tensor | None],
     recipe: str,
     dtype: torch.dtype,
+    needed: list[bool],
     ignore_index: int,
     chunk: int,
-    needed: list[bool],
+    logit_scale: float,
+    softcap: float | None,
 ) -> list[Tensor]:
-    """The loss, and those that are `needed` of the gradients of the first six arguments."""
-    plan = _plan(recipe, target_of(x.device))
+    """`over_chunks` on one device."""
+    settings = Settings(recipe, dtype, needed, ignore_index, chunk, logit_scale, softcap)
+    return over_chunks(x, weight, others, settings)
+
+
+def over_chunks(
+    x: Tensor,
+    weight: Tensor,
+    others: Sequence[Any],
+    settings: Settings,
+    make_route: Callable[..., Route] = Route,
+    shard: Shard | None = None,
+) -> list[Tensor]:
+    """Each token's share of the loss, and those that are needed of the gradients of their sum.
+
+    `others` are the bias, the three states' bins, the labels, their divisor and their weights. With
+    `shard`, the weight has only some of the classes, and the gradient of `x` is their term.
+    """
+    bias, x_bins, weight_bins, grad_bins, labels, divisor, weights = others
+    recipe, dtype, needed, ignore_index, chunk, logit_scale, softcap = settings
+    plan, capping = _plan(recipe, target_of(x.device)), Capping(logit_scale, softcap)
     for_x, for_weight, _, *for_bins = needed
     results = _empty(x, weight, dtype, needed)
-    total, grad_x, grad_weight, grad_bias, *observations = results
-    losses, labels = total.new_empty(len(x)), labels.contiguous()
-    route = Route(plan, _for_gradient(x.dtype), _for_gradient(dtype), dtype)
+    losses, grad_x, grad_weight, grad_bias, *observations = results
+    labels, weights = labels.contiguous(), None if weights is None else weights.contiguous()
+    route = make_route(plan, _for_gradient(x.dtype), _for_gradient(dtype), dtype)
     fp8_grad_x = for_x and plan.grad_input.a is not None
     fp8_grad_weight = for_weight and plan.grad_weight.a is not None
 
@@ -82,7 +118,10 @@ def cross_entropy(
         weight = weight.to(dtype).to(wide(dtype) if x.is_cpu else dtype)
         x = x.to(dtype)
     later = plan.grad_input.b if for_x else None
-    cast_weight, cast_weight_t, weight_amax = prepare(weight, plan.forward.b, later, weight_bins)
+    whole_amax = route.whole_amax("weight", plan.forward.b, later)
+    cast_weight, cast_weight_t, weight_amax = prepare(
+        weight, plan.forward.b, later, weight_bins, whole_amax=whole_amax
+    )
     seen = observe(plan.recipe, [(None, weight_amax, None)], [for_bins])
     weight_t = (lambda: cast_weight_t or Operand(weight.mT)) if fp8_grad_x else None
 
@@ -91,10 +130,10 @@ def cross_entropy(
         later = plan.grad_weight.b if for_weight else None
         cast_x, x_t, x_amax = prepare(rows, plan.forward.a, later, x_bins)
         y = route.output(cast_x or Operand(rows), cast_weight or Operand(weight))
-        targets = Labels(labels[tokens], ignore_index, count)
-        grad = softmax_gradient(
-            y, bias, targets, losses[tokens], route.weight_dtype if any(needed) else None
-        )
+        each = None if weights is None else weights[tokens]
+        targets = Labels(labels[tokens], ignore_index, divisor, each)
+        grad_dtype = route.weight_dtype if any(needed) else None
+        grad = softmax_gradient(y, bias, targets, losses[tokens], grad_dtype, capping, shard)
         del y
         if grad is None:
             return
@@ -113,9 +152,8 @@ def cross_entropy(
     chunk = chunk or _default_chunk(len(x), plan, dtype)
     for start in range(0, len(x), chunk):
         add_chunk(slice(start, start + chunk))
-    torch.sum(losses, 0, out=total)
     for unwritten in () if len(x) else (grad_weight, grad_bias):
-        _store(unwritten, total, overwrite=True)  # the sum of no losses is zero
+        _store(unwritten, losses.sum(), overwrite=True)  # the sum of no losses is zero
     for out, column in zip(observations, zip(*seen, strict=True), strict=True):
         if out is not None:
             each = [counts for counts in column if counts is not None]

@@ -106,7 +106,7 @@ class Route:
         return True
 
     def whole_amax(self, name: str, *specs: OperandSpec | None) -> WholeAmax:
-        """How to find the amax for "x" or "grad", if that of a larger tensor must be used."""
+        """How to find the amax for "x", "weight" or "grad", if a larger tensor's must be used."""
         return None
 
     def reduce_grad(self, grad_weight: Tensor) -> Callable[[], Tensor]:

@@ -16,7 +16,7 @@ from fp8fn._layers.memo import Memo
 from fp8fn._model.arguments import Params, check_filled, check_names, check_params
 from fp8fn._model.audit import Audit
 from fp8fn._model.context import Context
-from fp8fn._model.huggingface.loss import LossLabels, take_loss
+from fp8fn._model.huggingface.loss import Losses, LossLabels, take_loss
 from fp8fn._model.layer_table import Inputs, LayerTable
 from fp8fn._model.selection import Selection
 from fp8fn._model.skeleton import Skeleton
@@ -36,7 +36,7 @@ class _Calls:
     _table: LayerTable
     _head: str | None
     _audited: set[bool]  # whether the calls so far had `Quantized` parameters
-    _total: Callable[[Tensor], Tensor] | None = None  # the sum over ranks with other labels
+    _losses = Losses()
 
     def _with_tokens(self, context: Context, args: Any, kwargs: Any) -> Context:
         """`context`, with what says which of the batch's tokens this process has."""
@@ -49,7 +49,7 @@ class _Calls:
                 "adapter on it. For another, use apply(..., labels=labels).loss, or call "
                 "linear_cross_entropy on the last hidden states."
             )
-        return take_loss(run, labels, context, self._total)
+        return take_loss(run, labels, context, self._losses)
 
     def _apply(
         self, params: Params, state: Any, buffers: Buffers, args: Any, kwargs: Any, context: Context

@@ -33,7 +33,7 @@ class Context:
     """
 
     memo: Memo | None = None
-    head: Callable[[Any, Tensor], Tensor] | None = None
+    head: Callable[[Any, Tensor], Any] | None = None
     loss_function: Callable[..., Tensor] | None = None
     watcher: Callable[..., Tensor] | None = None
     compiles: bool = True

@@ -49,6 +49,7 @@ class _Routed(_Calls):
         shift_labels: Tensor | None = None,
         ignore_index: int = IGNORED,
         num_items_in_batch: Tensor | int | None = None,
+        reduction: str = "mean",
         load_mask: Tensor | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Load]:
@@ -56,8 +57,8 @@ class _Routed(_Calls):
 
         It never includes the balancing loss. To train with that, add `load.loss`.
         """
-        ids = LossLabels.of(labels, shift_labels, ignore_index, num_items_in_batch)
-        kwargs = kwargs if labels is None else kwargs | {"labels": labels}
+        ids = LossLabels.of(labels, shift_labels, ignore_index, num_items_in_batch, reduction)
+        kwargs = ids.added_to(kwargs)
         kwargs = kwargs | {"output_router_logits": False} if self._balanced else kwargs
         run = functools.partial(self._apply, params, state, buffers, args, kwargs)
         loss = functools.partial(self._loss, run, ids)

@@ -203,19 +203,23 @@ class Transformed(_Routed):
         shift_labels: Tensor | None = None,
         ignore_index: int = IGNORED,
         num_items_in_batch: Tensor | int | None = None,
+        reduction: str = "mean",
         **kwargs: Any,
     ) -> Tensor:
         """A transformers language model's loss, by `linear_cross_entropy`.
 
-        With `labels`, it is `apply(..., labels=labels).loss`, in which each token predicts the next
+        With `labels`, it is `apply(..., labels=labels).loss`, where a token usually has the next
         label. With `shift_labels`, it is the cross-entropy of each token's own. The mean is over
         `num_items_in_batch` if that is given. The other arguments are those of `apply`.
 
-        It raises NotImplementedError if the model changes its logits after its head, as by a cap,
-        or if `labels` would go to a loss of another kind.
+        With `reduction` "sum" or "none" it is the cross-entropy alone, without a router's loss.
+        "none" gives the loss of each token's prediction, and zero where that has no label.
+
+        The model may scale and cap its logits. If it does anything else to them, or `labels` would
+        go to a loss of another kind, this raises NotImplementedError.
         """
-        target = LossLabels.of(labels, shift_labels, ignore_index, num_items_in_batch)
-        kwargs = kwargs if labels is None else kwargs | {"labels": labels}
+        target = LossLabels.of(labels, shift_labels, ignore_index, num_items_in_batch, reduction)
+        kwargs = target.added_to(kwargs)
         run = functools.partial(self._apply, params, state, self.buffers, args, kwargs)
         return self._loss(run, target, NO_CONTEXT)
 

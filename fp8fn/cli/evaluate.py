@@ -27,7 +27,7 @@ class Evaluator:
     """The model of a run in eval mode.
 
     Attributes:
-        chunked: whether its logits are its head's result, so that the loss need not hold them.
+        chunked: whether `loss` can follow what it does to its logits, and need not hold them.
     """
 
     def __init__(self, job: Job, trained: Parallelized, now: Training) -> None:

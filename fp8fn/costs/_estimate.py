@@ -125,7 +125,7 @@ def estimate(
             else:
                 model = parallel.parallelize(copy, mesh, recipe, training=True, **options)
             if chunked:
-                with contextlib.suppress(NotImplementedError):  # its logits are not its head's
+                with contextlib.suppress(NotImplementedError):  # it needs all its logits
                     return _record_step(model, copy, optimizer, tokens, gpu, chunked=True)
             return _record_step(model, copy, optimizer, tokens, gpu, chunked=False)
 

@@ -1,5 +1,6 @@
 """Running the Triton kernels of attention, the loss and the optimizer against their references."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -31,6 +32,7 @@ def check_step_kernels(device: torch.device) -> list[tuple[str, str, float, bool
     kernels = {
         "attention over documents": _attention,
         "softmax gradient": _softmax,
+        "capped softmax on a shard": _sharded_softmax,
         "AdamW": _adamw,
         "compact AdamW": _compact_adamw,
         "sums of gradients": _sums,
@@ -83,6 +85,25 @@ def _softmax(draw: Draw, device: torch.device) -> _Pairs:
             assert gradient is not None
             results.append((losses, gradient))
         yield from zip(*results, strict=True)
+
+
+def _sharded_softmax(draw: Draw, device: torch.device) -> _Pairs:
+    """The second of three shards. The others' statistics are made up."""
+    logits, weights = 4 * draw(4, 1531), draw(4)
+    others = draw(2, 4, 3).abs() + 1
+    labels, results = torch.tensor([3, 1000, -100, 2530], device="cpu"), []
+    for f, where in ((softmax.softmax_gradient, device), (softmax.reference, logits.device)):
+        y, ids, each, theirs = _copies([logits, labels, weights, others], where)
+        shard = softmax.Shard(1000, 3000, functools.partial(_stack_between, theirs))
+        there, losses = softmax.Labels(ids, -100, None, each), torch.empty(4, device=where)
+        gradient = f(y, None, there, losses, y.dtype, softmax.Capping(0.7, 5.0), shard)
+        assert gradient is not None
+        results.append((losses, gradient))
+    yield from zip(*results, strict=True)
+
+
+def _stack_between(others: Tensor, mine: Tensor) -> Tensor:
+    return torch.stack([others[0], mine, others[1]])
 
 
 def _adamw(draw: Draw, device: torch.device) -> _Pairs:

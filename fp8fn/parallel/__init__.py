@@ -14,6 +14,7 @@ from fp8fn.parallel._comm.mesh import make_mesh
 from fp8fn.parallel._experts.dispatch import Routing, combine, dispatch
 from fp8fn.parallel._launch.launch import RankError, launch
 from fp8fn.parallel._linear.layers import column_linear, row_linear
+from fp8fn.parallel._linear.loss import linear_cross_entropy
 from fp8fn.parallel._model.parallelize import Parallelized, check_mesh, parallelize
 from fp8fn.parallel._ring.attention import ring_attention
 from fp8fn.parallel._ring.sequence import shard_sequence, unshard_sequence
@@ -40,6 +41,7 @@ __all__ = [
     "from_dtensor",
     "global_norm",
     "launch",
+    "linear_cross_entropy",
     "make_mesh",
     "parallelize",
     "plot_pieces",

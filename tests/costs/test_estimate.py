@@ -111,19 +111,21 @@ def test_blocks_that_differ_are_all_traced():
     assert found.fp8.fp8_flops == 6 * 16 * 3 * MATRICES
 
 
-def test_only_a_model_that_changes_its_logits_holds_them_all():
-    def peak(cap):
+def test_only_a_model_whose_head_is_not_plain_holds_all_its_logits():
+    def peak(hooked):
         config = transformers.Gemma2Config(
             **{"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 8},
             vocab_size=2**14,
-            final_logit_softcapping=cap,
+            final_logit_softcapping=30.0,
         )
         with torch.device("meta"):
             module = transformers.Gemma2ForCausalLM(config)
+        if hooked:
+            module.lm_head.register_forward_hook(lambda *_: None)
         return costs.estimate(module, "none", batch_size=128, seq_len=64).fp8.peak_memory
 
     logits = 4 * 2048 * 2**14 * 2
-    assert peak(None) < 2 * logits < peak(30.0)
+    assert peak(hooked=False) < 2 * logits < peak(hooked=True)
 
 
 def test_attention_costs_what_the_kernel_that_runs_does():

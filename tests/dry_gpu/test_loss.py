@@ -20,12 +20,13 @@ def measure(dtype, autocast=False, has_bias=False, compiled=False, **options):
         with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
             return fp8fn.linear_cross_entropy(x, weight, labels, bias, **options)
 
+    total = torch.sum if options.get("reduction") == "none" else lambda loss: loss
     loss = torch.compile(loss, fullgraph=True, disable=not compiled)
     for _ in range(2):
         held = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         with counting() as counts:
-            torch.autograd.grad(loss(*leaves), leaves)
+            torch.autograd.grad(total(loss(*leaves)), leaves)
     assert counts["sync"] == counts["to_host"] == counts["to_device"] == counts["misaligned"] == 0
     return counts, torch.cuda.max_memory_allocated() - held
 
@@ -51,3 +52,11 @@ def test_fp16_with_a_bias_runs():
 def test_fp8_head_has_few_launches_besides_its_casts():
     counts, _ = measure(torch.bfloat16, recipe="tensorwise")
     assert counts["launches"] <= 8 * 15 + 5, counts
+
+
+@on_dry_gpu
+def test_each_tokens_capped_loss_takes_one_more_gemm_and_no_more_memory():
+    counts, peak = measure(torch.bfloat16, reduction="none", softcap=30.0, logit_scale=0.5)
+    assert counts["gemm"] == 16
+    assert counts["launches"] <= 32, counts
+    assert peak < 1.1 * CLASSES * WIDTH * 6

@@ -11,6 +11,7 @@ from fp8fn import linear_cross_entropy, optim, value_and_grad
 from fp8fn.kernels import adamw, targets
 from fp8fn.kernels.check_step import check_step_kernels
 from tests.kernels.support import RUNS_FP8_KERNELS
+from tests.losses import plain_loss, pulled_back
 from tests.optim.support import DTYPES, awkward, on, reference_update
 from tests.support import assert_same, error
 
@@ -50,6 +51,19 @@ def test_loss_is_that_of_the_cpu_route(dtype, tolerance, device, launched):
     with targets.assume(targets.CPU):
         expected = loss_and_grads(*on("cpu", args), ignore_index=3, chunk=4)
     assert_same(ours, expected, tolerance)
+
+
+@pytest.mark.parametrize(("logit_scale", "softcap"), [(-0.3, None), (3, 2), (1.0, 1e4)])
+def test_each_tokens_capped_loss_is_torchs(logit_scale, softcap, device, launched):
+    *args, labels = head(device)
+    labels[2] = -100
+    options = {"reduction": "none", "logit_scale": logit_scale, "softcap": softcap}
+    ours = pulled_back(
+        lambda x, w, b: linear_cross_entropy(x, w, labels, b, chunk=6, **options), *args
+    )
+    assert launched == ["softmax_gradient"] * 2
+    expected = pulled_back(lambda *a: plain_loss(F.linear(*a), labels, **options), *args)
+    assert_same(ours, expected, 1e-5)
 
 
 def test_loss_without_gradients_and_in_fp64(device, launched):
@@ -159,7 +173,7 @@ def test_microbatches_take_a_launch_each(as_tensor, device, launched):
 
 
 def test_checks_pass_and_catch_an_update_that_ignores_its_factor(device, monkeypatch):
-    assert [ok for *_, ok in check_step_kernels(device)] == [True] * 5
+    assert [ok for *_, ok in check_step_kernels(device)] == [True] * 6
     update = adamw.update
     monkeypatch.setattr(adamw, "update", lambda xs, s: update(xs, s._replace(grad_factor=None)))
     assert [name for name, *_, ok in check_step_kernels(device) if not ok] == ["AdamW"]

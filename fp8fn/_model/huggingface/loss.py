@@ -1,5 +1,6 @@
 """Taking a language model's loss at the input of its head, so that its logits need not be made."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,36 +9,59 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fp8fn._checks import check_same_device
 from fp8fn._internals import has_hooks
-from fp8fn._layers.cross_entropy import IGNORED, as_labels, check_labels, chunked_loss
+from fp8fn._layers.cross_entropy import (
+    IGNORED,
+    Classifier,
+    LossOptions,
+    as_labels,
+    check_labels,
+    check_reduction,
+    chunked_loss,
+)
+from fp8fn._layers.route import autocast_dtype
+from fp8fn._layers.weights import check_layer
 from fp8fn._model.context import Context, Converted, mix_in
 from fp8fn._model.huggingface.adapters import trained_copy
+from fp8fn._model.huggingface.deferred import Logits, Loss, refuse
 from fp8fn._model.huggingface.modules import find_head, is_causal_lm
 from fp8fn._model.linear import is_plain_linear, weight_of
-from fp8fn._model.load import Total
-
-_REFUSED = "loss: this model {}. Use apply(..., labels=labels).loss, which holds all the logits."
 
 
 class LossLabels(NamedTuple):
-    """Each token's label, and what the sum of the losses is divided by if not by their count.
+    """The labels, and what the sum of the losses is divided by if not by their count.
 
-    With `given_to_model`, the model gets labels too, so that it shows what its own loss is.
+    If they are `given_to_model`, its own code says which token predicts which. Otherwise `ids` has
+    each token's own.
     """
 
     ids: Tensor
     ignore_index: int
     divisor: Tensor | None
     given_to_model: bool
+    reduction: str = "mean"
 
     @staticmethod
-    def of(labels: Any, shift_labels: Any, ignore_index: int, count: Any) -> "LossLabels":
+    def of(
+        labels: Any, shift_labels: Any, ignore_index: int, count: Any, reduction: str = "mean"
+    ) -> "LossLabels":
         if (labels is None) == (shift_labels is None):
             raise ValueError("loss: pass either labels= or shift_labels=.")
+        check_reduction("loss", reduction)
+        if count is not None and reduction != "mean":
+            raise ValueError(
+                f"loss: num_items_in_batch is for a mean, but reduction is {reduction!r}."
+            )
         ids = as_labels("loss", shift_labels if labels is None else labels)
-        ids = ids if labels is None else _shifted(ids, ignore_index)
+        if labels is not None and ignore_index != IGNORED:  # the only one that every model knows
+            ids, ignore_index = ids.masked_fill(ids == ignore_index, IGNORED), IGNORED
         count = None if count is None else torch.as_tensor(count, device=ids.device)
-        return LossLabels(ids, ignore_index, count, labels is not None)
+        return LossLabels(ids, ignore_index, count, labels is not None, reduction)
+
+    def added_to(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The model's keyword arguments."""
+        return kwargs | {"labels": self.ids} if self.given_to_model else kwargs
 
 
 def _shifted(labels: Tensor, ignore_index: int) -> Tensor:
@@ -63,8 +87,10 @@ def open_loss(module: nn.Module, head: str | None) -> None:
     """Let a call's context replace the head's matmul and the standard loss."""
     if head is not None:
         mix_in(module.get_submodule(head), Head)
-    for owner in [m for m in module.modules() if is_causal_lm(m) and has_loss_function(m)]:
-        if "_loss_function" not in vars(owner):
+    for owner in filter(has_loss_function, module.modules()):
+        if vars(owner).get("loss_type", "") is None:  # its default, without a warning in the graph
+            vars(owner)["loss_type"] = "ForCausalLM"
+        if is_causal_lm(owner) and "_loss_function" not in vars(owner):
             mix_in(owner, CausalLM)
 
 
@@ -102,34 +128,65 @@ def as_loss_function(cross_entropy: Callable[..., Tensor]) -> Callable[..., Tens
     return loss_function
 
 
-def take_loss(
-    run: Callable[[Context], Any], labels: LossLabels, context: Context, total: Total
-) -> Tensor:
-    """The loss at the head during `run`, which must return the head's result as its logits.
+class Losses:
+    """How one process gets from a head's input to the loss. A mesh overrides each step."""
 
-    `total` sums it over ranks. What the model adds to it must be that of the whole batch already.
-    """
-    taken: dict[str, Tensor] = {}
-
-    def head(layer: Any, x: Tensor) -> Tensor:
-        """Notes the loss, and returns NaN in place of the logits."""
-        check_labels("loss", x, labels.ids)
+    def logits(self, layer: Any, x: Tensor) -> Logits:
+        """What the head returns."""
         weight = weight_of(layer)
-        loss = chunked_loss(x, weight, layer.bias, labels.ids, labels.divisor, labels.ignore_index)
-        # fp32, so that a model's `logits.float()` gives the same tensor.
-        nan = torch.full((), torch.nan, dtype=torch.float32, device=x.device)
-        logits = nan.expand(*x.shape[:-1], layer.out_features)
-        # The model gets a zero as its own loss, and may add a router's loss to that in place.
-        taken.update(loss=loss, logits=logits, auxiliary=torch.zeros_like(loss))
-        return logits
+        check_layer("loss", x, weight, layer.bias)
+        head = Classifier.of(x, weight, layer.bias)
+        return Logits(head, autocast_dtype(x) or x.dtype, 0, layer.out_features)
 
-    result = run(replace(context, head=head, loss_function=lambda *_, **__: taken["auxiliary"]))
-    # Left in the dict, the loss would be kept alive by its own recomputed blocks.
-    loss, logits, auxiliary = [taken.pop(key, None) for key in ("loss", "logits", "auxiliary")]
-    if not isinstance(result, tuple):
-        result = (getattr(result, "loss", None), getattr(result, "logits", result))
-    if loss is None or auxiliary is None or not any(x is logits for x in result):
-        raise NotImplementedError(_REFUSED.format("changes its logits after its head"))
-    if labels.given_to_model and result[0] is not auxiliary:
-        raise NotImplementedError(_REFUSED.format("has a loss of its own kind"))
-    return (loss if total is None else total(loss)) + auxiliary
+    def cross_entropy(
+        self, logits: Logits, ids: Tensor, labels: LossLabels, options: LossOptions
+    ) -> Tensor:
+        """For `ids`, the labels of `logits`. A loss for each token is for each of the head's."""
+        ids, count = labels_at_head(logits, ids, options.ignore_index), labels.divisor
+        if count is None and labels.reduction == "mean":
+            count = (ids != options.ignore_index).sum()
+        return chunked_loss(logits.head, ids, count, options)
+
+    def check_terms(self) -> None:
+        """Raise unless what the model adds to its loss is that of the whole batch."""
+
+
+def labels_at_head(logits: Logits, ids: Tensor, ignore_index: int) -> Tensor:
+    """The label of each of the head's tokens. Those that the model left out are ignored."""
+    check_labels("loss", logits.lead, ids)
+    check_same_device("loss", x=logits.head.x, labels=ids)
+    shape = logits.head.x.shape[:-1]
+    if logits.tokens is not None:
+        ignored = ids.new_full((math.prod(shape),), ignore_index)
+        ids = ignored.scatter(0, logits.tokens.flatten(), ids.flatten())
+    return ids.reshape(shape)
+
+
+def take_loss(
+    run: Callable[[Context], Any], labels: LossLabels, context: Context, losses: Losses
+) -> Tensor:
+    """The loss of `run`, during which the head returns a stand-in for its logits."""
+    result = run(replace(context, head=losses.logits))
+    if isinstance(result, (tuple, list)):
+        found = result[0]
+    elif labels.given_to_model:
+        found = getattr(result, "loss", None)
+    else:
+        found = getattr(result, "logits", result)
+    if not labels.given_to_model:
+        if not isinstance(found, Logits):
+            refuse("does not return the result of its head as its logits")
+        found = Loss(found.copy(), labels.ids, labels.ignore_index)
+    elif not isinstance(found, Loss):
+        refuse("returns no loss, or one that does not come from the result of its head")
+
+    logits, per_token = found.logits, labels.reduction == "none"
+    options = LossOptions(found.ignore_index, 0, *logits.capping, per_token)
+    loss = losses.cross_entropy(logits, as_labels("loss", found.labels), labels, options)
+    if per_token and not labels.given_to_model:
+        loss = loss if logits.tokens is None else loss.flatten()[logits.tokens]
+        return loss.reshape(labels.ids.shape)
+    if found.terms and labels.reduction == "mean":
+        losses.check_terms()
+        return sum(found.terms, loss)
+    return loss

@@ -78,6 +78,10 @@ class Sharded(NamedTuple):
 
     def whole(self, weight: Weight) -> Tensor:
         assert not self.style or self.tp.size == 1, "no rank has the whole of this weight"
+        return self.part(weight)
+
+    def part(self, weight: Weight) -> Tensor:
+        """This rank's part along "tp", in high precision."""
         shard = weight.values if self.storage is None else self.storage.whole(weight)
         return gather_over(shard, self.fsdp, self.dim, self.size)
 
@@ -176,7 +180,8 @@ class MeshRoute(Route):
         return wire.start_scatter(grad_weight, self.stored)
 
     def whole_amax(self, name: str, *specs: OperandSpec | None) -> WholeAmax:
-        is_part = self.tp.size > 1 and (self.style, name) in (("row", "x"), ("column", "grad"))
+        parts = {"row": ("x", "weight"), "column": ("weight", "grad")}.get(self.style, ())
+        is_part = self.tp.size > 1 and name in parts
         wanted = [spec for spec in specs if spec is not None]
         if not is_part or not wanted or not all(map(_depends_on_whole, wanted)):
             return None

@@ -29,6 +29,7 @@ from fp8fn.parallel._comm.collectives import sum_over
 from fp8fn.parallel._comm.mesh import ALONE, axes_of, span
 from fp8fn.parallel._linear import prefetch
 from fp8fn.parallel._model import arrangement, experts, mixins, plans
+from fp8fn.parallel._model.loss import MeshLosses
 from fp8fn.parallel._pipeline.method import _Microbatched
 from fp8fn.parallel._pipeline.probe import probe
 from fp8fn.parallel._pipeline.stages import Stages, check_options, cut
@@ -167,12 +168,14 @@ class Parallelized(_Microbatched, Transformed):
         self.batch_spec = P(batch_axes[0] if len(batch_axes) == 1 else batch_axes or None)
         self._busy_axes = tuple(name for name, size in sizes.items() if size > 1 and name != "pp")
         self._token_axes = [axes[name] for name in self._busy_axes if name != "tp"]
-        self._total = functools.partial(sum_over, axes=self._token_axes)
         self._has_loss_function = any(map(has_loss_function, module.modules()))
         self._has_own_positions = self._cp.size > 1 and context_parallel.has_own_positions(module)
         self._shard_sequence = functools.partial(shard_sequence, axis=self._cp)
         self._ring = functools.partial(ring_attention, axis=self._cp, fp8=fp8_ring)
         self._vocabulary = plans.vocabulary(module, self._plan, self._tp)
+        classes, scattered = (self._vocabulary or [ALONE])[0], self._plan.sequence_parallel
+        balanced = bool(self._balanced)
+        self._losses = MeshLosses(self._token_axes, self._cp, classes, balanced, scattered)
         for name, buffer in self.buffers.items():
             self.buffers[name] = buffer if buffer.is_meta else buffer.to(mesh.device_type)
         self._lay_out()
@@ -237,20 +240,20 @@ class Parallelized(_Microbatched, Transformed):
         return shard(shardable(whole, *self._layouts[name]), self.specs[name], self.mesh)
 
     def _loss(self, run: Callable[[Context], Any], labels: LossLabels, context: Context) -> Tensor:
-        ids, ignored = labels.ids, labels.ignore_index
         if labels.divisor is not None and self._busy_axes:
             raise ValueError(_COUNTED.format("loss"))
-        if self._tp.size > 1:  # the logits are sharded already
-            result = run(context)
-            if labels.given_to_model and ignored == IGNORED:
-                return result.loss
-            return self.cross_entropy(result.logits, ids, ignore_index=ignored)
-        if self._cp.size > 1:
-            ids = self._shard_sequence(ids, fill=ignored)
-        if self._token_axes:
-            count = sum_over((ids != ignored).sum(), self._token_axes)
-            labels = LossLabels(ids, ignored, count, labels.given_to_model)
-        return super()._loss(run, labels, context)
+        is_row = self._plan.styles.get(self._head or "") == "row"
+        if self._tp.size == 1 or not (self._head is None or is_row):
+            return super()._loss(run, labels, context)
+        if labels.reduction != "mean":
+            raise NotImplementedError(
+                f"loss: on the axis 'tp', reduction={labels.reduction!r} needs a head that is a "
+                "plain nn.Linear, with no adapter on it, and not a row layer."
+            )
+        result = run(context)  # with this rank's shard of the logits
+        if labels.given_to_model:
+            return result.loss
+        return self.cross_entropy(result.logits, labels.ids, ignore_index=labels.ignore_index)
 
     def _with_tokens(self, context: Context, args: Any, kwargs: Any) -> Context:
         context = self._with_fields(context)
