@@ -16,7 +16,7 @@ from fp8fn._recipe import Recipe, quantizes, resolve
 from fp8fn._state import init_linear_state
 from fp8fn.costs._gpus import GPU, resolve_gpu
 from fp8fn.costs._trace import trace
-from fp8fn.parallel._model import plans
+from fp8fn.parallel._plan.assign import assign
 
 # Layers that are called with the input of a sibling, and so find it cast already.
 _FOLLOWS = {
@@ -52,14 +52,14 @@ def too_small(
     recipe, gpu = resolve(recipe), resolve_gpu(gpu)
     if not quantizes(recipe):
         return []
-    assignment = plans.assign(module, None, tp, 0)
+    assignment = assign(module, None, tp, 0)
     layers = {name: layer for name, layer in module.named_modules() if is_linear(layer)}
 
     def gains(name: str) -> bool:
         weight: Any = layers[name].weight
         n, k = weight.shape[::-1] if is_conv1d(layers[name]) else weight.shape
-        if name in assignment.shared_heads:
-            n = assignment.shared_heads[name][1]
+        if name in assignment.rows:
+            n = sum(length for _, length in assignment.rows[name])
         elif assignment.styles.get(name) == "column":
             n = -(-n // tp)
         elif assignment.styles.get(name) == "row":

@@ -137,9 +137,6 @@ def test_what_takes_the_forward_of_peft_matches_one_process(mesh):
     ("config", "axis", "message"),
     [
         (peft.LoraConfig(use_dora=True), "tp", "q_proj', which PEFT's DoraLinearVariant"),
-        (peft.LoraConfig(target_modules=["embed_tokens"]), "tp", "PEFT's lora.Embedding"),
-        (peft.LoraConfig(modules_to_save=["lm_head"]), "tp", "ModulesToSaveWrapper"),
-        (peft.IA3Config(), "tp", "PEFT's ia3.Linear"),
         (peft.AdaLoraConfig(total_step=9), "dp", "PEFT's adalora cannot run on the axis 'dp'"),
         (peft.LoraConfig(target_parameters=["up_proj.weight"]), "dp", "target_parameters"),
         (peft.LoraConfig(alora_invocation_tokens=[1], task_type="CAUSAL_LM"), "cp", "ALora"),

@@ -15,25 +15,6 @@ LAYER_TYPES_SLIDE = (
 )
 FAMILIES = (*NO_LAYER_SLIDES, *ALL_LAYERS_SLIDE, *LAYER_TYPES_SLIDE)
 
-# Each rank routes its own tokens, so the axis leaves a block of experts alone.
-_MIXTURE_PLAN = {
-    "model.embed_tokens": "vocabulary",
-    "model.layers.0": "split",
-    "*.self_attn": "gather",
-    "*.[qkv]_proj": "column",
-    "*.o_proj": "row",
-    "lm_head": "column",
-}
-_LLAMA_PLAN = _MIXTURE_PLAN | {
-    "*.mlp": "gather",
-    "*.gate_proj": "column",
-    "*.up_proj": "column",
-    "*.down_proj": "row",
-}
-# Tensor-parallel plans, by the model's class.
-PLANS = {f"{name}ForCausalLM": _LLAMA_PLAN for name in ("Llama", "Mistral", "Qwen2", "Qwen3")}
-PLANS |= {f"{name}ForCausalLM": _MIXTURE_PLAN for name in ("Mixtral", "Qwen2Moe", "Qwen3Moe")}
-
 # Parts of the names of layers that hold several projections end to end.
 JOINED_PROJECTIONS = ("qkv", "query_key_value", "gate_up", "c_attn")
 

@@ -1,6 +1,7 @@
 """Recognising the modules of transformers, and turning off what cannot be pure in them."""
 
 import dis
+import fnmatch
 import sys
 from collections.abc import Container
 from typing import Any
@@ -69,6 +70,23 @@ def attention_heads(module: nn.Module) -> tuple[int, int | None, int] | None:
         return None
     queries = getattr(module.config, "num_attention_heads", None)
     return head_dim, queries, getattr(module, "num_key_value_groups", 1)
+
+
+def configured_rows(module: nn.Module) -> set[str]:
+    """The names of the layers that a config's own plan shards by their input features."""
+    configs = [getattr(owner, "config", None) for owner in module.modules()]
+    plans = [getattr(config, "base_model_tp_plan", None) or {} for config in configs]
+    globs = {glob for plan in plans for glob, style in plan.items() if "rowwise" in str(style)}
+    names = [name for name, _ in module.named_modules()]
+    return {name for glob in globs for name in fnmatch.filter(names, f"*{glob}")}
+
+
+def use_cpu_attention(module: nn.Module) -> None:
+    """Replace each implementation of attention that may need a GPU."""
+    for owner in module.modules():
+        config: Any = getattr(owner, "config", None)
+        if getattr(config, "_attn_implementation", None) not in (None, "eager", "sdpa"):
+            config._attn_implementation = "eager"
 
 
 def check_no_checkpointing(module: nn.Module) -> None:

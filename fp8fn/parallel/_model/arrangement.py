@@ -16,7 +16,7 @@ from fp8fn._names import join_name
 from fp8fn.parallel._comm.mesh import Axis, span
 from fp8fn.parallel._model import experts, mixins
 from fp8fn.parallel._model.mixins import MeshConfig, ShardedLinear, sharded_layers
-from fp8fn.parallel._model.plans import Assignment, can_shard
+from fp8fn.parallel._plan.assignment import Assignment, can_shard, resize
 from fp8fn.parallel._sharding.specs import P
 
 _MLP_STYLES = ([""] * 3, ["column", "column", "row"])  # those that `gated_mlp` can take
@@ -43,13 +43,15 @@ def specs_of(module: nn.Module, plan: Assignment, dp: int, ep: int) -> dict[str,
 def _spec(owner_name: str, owner: nn.Module, name: str, plan: Assignment, fsdp: bool) -> P:
     """The spec of a module's own parameter. "dp" shards matrices, in a dim that "tp" does not."""
     style, ndim = plan.styles.get(owner_name), owner.get_parameter(name).ndim
-    tp, dp = None if owner_name in plan.shared_heads else "tp", "dp" if fsdp else None
-    if ndim < 2:
-        return P(tp) if style == "column" and name == "bias" else P()
+    tp, dp = None if owner_name in plan.rows else "tp", "dp" if fsdp else None
     dims: tuple[str | None, ...] = (dp, None)
-    if name == "weight" and style in ("column", "vocabulary", "row"):
+    if ndim < 2:
+        dims = (tp,) if style == "column" and name == "bias" else ()
+    elif name == "weight" and style in ("column", "vocabulary", "row"):
         dims = (dp, tp) if style == "row" else (tp, dp)
-    return P(*dims[::-1] if name == "weight" and is_conv1d(owner) else dims)
+    dims = dims[::-1] if name == "weight" and is_conv1d(owner) else dims
+    parts = plan.parts.get(owner_name) if "tp" in dims else None
+    return P(*dims, parts={dims.index("tp"): parts} if parts else None)
 
 
 def shard_modules(
@@ -58,7 +60,7 @@ def shard_modules(
     """The changes that belong inside a recomputed module."""
     owner: Any
     for name, owner in copy.named_modules():
-        style, rows = plan.styles.get(name, ""), plan.shared_heads.get(name)
+        style, rows = plan.styles.get(name, ""), plan.rows.get(name)
         params = dict(owner.named_parameters(recurse=False, remove_duplicate=False))
         if isinstance(owner, Fp8Experts):
             layout, stacks = owner.fp8_config.layout, experts.shards_of(owner, ep.size, dp.size)
@@ -72,18 +74,23 @@ def shard_modules(
                 convert_linear(owner, LinearConfig.of(name, owner, HIGH_PRECISION))
             mix_in(owner, ShardedLinear, fp8_prefetched=None, fp8_gathered=None)
         if style == "vocabulary":
-            start, length = rows = span(owner.num_embeddings, tp.size, tp.rank)
+            ((start, length),) = rows = (span(owner.num_embeddings, tp.size, tp.rank),)
             if (padding := owner.padding_idx) is not None:
                 owner.padding_idx = padding - start if start <= padding < start + length else None
             mix_in(owner, mixins.Vocabulary)
+        slices = plan.slices.get(name, {})
         for key, param in params.items():
-            if key in shards or (key == "weight" and isinstance(owner, ShardedLinear)):
+            if key in shards | slices or (key == "weight" and isinstance(owner, ShardedLinear)):
                 owner.register_parameter(mixins.SHARD.format(key), param)
                 delattr(owner, key)
                 mix_in(owner, mixins.gathering(key))
-        if name in plan.groups:
-            owner.num_key_value_groups = plan.groups[name]
-        owner.fp8_mesh = MeshConfig(dp, tp, plan.sequence_parallel, style, shards, rows)
+        resize(owner, plan.sizes.get(name, {}))
+        if name in plan.norms:
+            mix_in(owner, mixins.SpanningNorm, fp8_width=plan.norms[name])
+        if style == "gather_values":
+            mix_in(owner, mixins.GatherValues)
+        scattered = plan.sequence_parallel and (style == "row" or not plan.has_all_tokens(name))
+        owner.fp8_mesh = MeshConfig(dp, tp, scattered, style, shards, rows, slices)
     for name, owner in copy.named_modules():
         if owner.fp8_mesh.style == "gather":
             columns = _columns(name, owner)

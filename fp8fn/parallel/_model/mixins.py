@@ -4,7 +4,8 @@ Values in flight, such as a prefetched weight, wait on the modules, which are on
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,8 @@ from fp8fn.parallel._comm.mesh import Axis, span
 from fp8fn.parallel._linear.layers import gather_input
 from fp8fn.parallel._linear.prefetch import finish_gather, start_gather
 from fp8fn.parallel._linear.route import Sharded, sharded
+from fp8fn.parallel._plan.assignment import Spans, with_first
+from fp8fn.parallel._sharding.parts import take
 from fp8fn.parallel._sharding.reductions import local_index
 
 SHARD = "fp8_shard_{}"  # the name under which a module holds its shard of a parameter
@@ -34,10 +37,12 @@ class MeshConfig(NamedTuple):
     """How one module is laid out.
 
     Attributes:
+        sequence_parallel: whether its input, or a row layer's result, is a shard of the tokens.
         style: its style in the plan, or "".
         shards: for each parameter that FSDP shards, the dim and that dim's whole size.
-        rows: the start and the length of the rows of its weight that this rank uses, for an
-            embedding or for heads that ranks share.
+        rows: the rows of its weight that this rank uses, for an embedding or for heads that ranks
+            share.
+        slices: for each parameter with entries for each head, the dim and this rank's entries.
     """
 
     dp: Axis
@@ -45,7 +50,8 @@ class MeshConfig(NamedTuple):
     sequence_parallel: bool
     style: str
     shards: dict[str, tuple[int, int]]
-    rows: tuple[int, int] | None
+    rows: Spans | None
+    slices: dict[str, tuple[int, Spans]]
 
 
 class OnMesh(Converted):
@@ -54,11 +60,13 @@ class OnMesh(Converted):
 
 @functools.cache
 def gathering(name: str) -> type[OnMesh]:
-    """A mixin under which reading the parameter `name` gathers it."""
+    """A mixin under which reading the parameter `name` gathers it, and takes this rank's heads."""
 
     def gathered(self: OnMesh) -> Tensor:
         shard, mesh = getattr(self, SHARD.format(name)), self.fp8_mesh
-        return gather_over(shard, mesh.dp, *mesh.shards.get(name, (0, None)))
+        if name in mesh.shards or name not in mesh.slices:
+            shard = gather_over(shard, mesh.dp, *mesh.shards.get(name, (0, None)))
+        return take(shard, *mesh.slices[name]) if name in mesh.slices else shard
 
     return type("Gathering", (OnMesh,), {name: property(gathered)})
 
@@ -81,7 +89,7 @@ class ShardedLinear(Fp8Linear, OnMesh):
         if inputs.stored is None:
             shard = self._own_rows(values.mT if config.transposed else values)
         else:
-            shard = inputs.stored if mesh.rows is None else _rows_of(inputs.stored, *mesh.rows)
+            shard = inputs.stored if mesh.rows is None else _rows_of(inputs.stored, mesh.rows)
         style = mesh.style if mesh.style in ("column", "row") else ""
         dim, scatter = int(style == "column"), style == "row" and mesh.sequence_parallel
         size = mesh.shards["weight"][1] if mesh.shards else shard.shape[dim]
@@ -93,7 +101,7 @@ class ShardedLinear(Fp8Linear, OnMesh):
         return None if (bias := self.bias) is None else self._own_rows(bias)
 
     def _own_rows(self, x: Tensor) -> Tensor:
-        return x if self.fp8_mesh.rows is None else x.narrow(0, *self.fp8_mesh.rows)
+        return x if self.fp8_mesh.rows is None else take(x, 0, self.fp8_mesh.rows)
 
     def fp8_input(self, x: Tensor, readers: Sequence[Weight]) -> tuple[Tensor, Casts | None]:
         if self.fp8_gathered is not None:
@@ -102,9 +110,10 @@ class ShardedLinear(Fp8Linear, OnMesh):
             if casts and x is not whole:
                 raise ValueError(_CHANGED)
             return x, casts
-        if self.fp8_mesh.style != "column" or self.fp8_context.sequence is None:
+        mesh, sequence = self.fp8_mesh, self.fp8_context.sequence
+        if mesh.style != "column" or sequence is None or not mesh.sequence_parallel:
             return x, None
-        return gather_input(x, readers, self.fp8_context.sequence.shape[0])
+        return gather_input(x, readers, sequence.shape[0])
 
     def fp8_own_tokens(self, x: Tensor) -> Tensor:
         if self.fp8_gathered is None:
@@ -184,7 +193,7 @@ class Vocabulary(OnMesh):
 
     def forward(self, input: Tensor) -> Tensor:
         assert self.fp8_mesh.rows is not None
-        index, mine = local_index(input, *self.fp8_mesh.rows, self.num_embeddings)
+        index, mine = local_index(input, *self.fp8_mesh.rows[0], self.num_embeddings)
         rows = super().forward(index)
         return sum_over(rows.where(mine.unsqueeze(-1), 0), [self.fp8_mesh.tp])
 
@@ -201,7 +210,7 @@ class Split(OnMesh):
             return part.clone(memory_format=torch.contiguous_format)
 
         if self.fp8_mesh.style == "split":
-            args, kwargs = _with_first(args, kwargs, mine)
+            args, kwargs = with_first(args, kwargs, mine)
         return super().forward(*args, **kwargs)
 
 
@@ -218,33 +227,49 @@ class GatherInput(OnMesh):
             return gathered[0]
 
         try:
-            args, kwargs = _with_first(args, kwargs, gather)
+            args, kwargs = with_first(args, kwargs, gather)
             return super().forward(*args, **kwargs)
         finally:
             for layer in self.fp8_columns:
                 layer.fp8_gathered = None
 
 
+class GatherValues(OnMesh):
+    """Gathers the tokens of its first tensor argument in high precision, for any code inside it."""
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = with_first(args, kwargs, self.fp8_all_tokens)
+        return super().forward(*args, **kwargs)
+
+    def fp8_all_tokens(self, x: Tensor) -> Tensor:
+        assert self.fp8_context.sequence is not None
+        return gather_over(x, self.fp8_mesh.tp, -2, self.fp8_context.sequence.shape[0])
+
+
+class SpanningNorm(OnMesh):
+    """A norm over the features of all ranks. It gathers them, and keeps this rank's results."""
+
+    fp8_width: int
+
+    def forward(self, x: Tensor) -> Tensor:
+        tp, width = self.fp8_mesh.tp, self.fp8_width
+        whole = super().forward(gather_over(x, tp, -1, width))
+        return whole.narrow(-1, *span(width, tp.size, tp.rank)).contiguous()
+
+
 def sharded_layers(module: nn.Module) -> dict[str, ShardedLinear]:
     return {name: m for name, m in module.named_modules() if isinstance(m, ShardedLinear)}
 
 
-def _rows_of(weight: Quantized, start: int, length: int) -> Quantized:
-    """`start` must be a multiple of `length`."""
-    q, rows = refined(weight, (length, 0)), slice(start, start + length)
+def _rows_of(weight: Quantized, rows: Spans) -> Quantized:
+    q = refined(weight, (math.gcd(*[n for span in rows for n in span]), 0))
     extent, _ = extents(q)
-    scale = q.scale if extent == -1 else q.scale[start // extent : (start + length) // extent]
-    return Quantized(q.data[rows], scale, q.carrier[rows], q.block, q.power_of_two)
+    blocks = [(start // extent, length // extent) for start, length in rows]
+    scale = q.scale if extent == -1 else take(q.scale, 0, blocks)
+    return Quantized(
+        take(q.data, 0, rows), scale, take(q.carrier, 0, rows), q.block, q.power_of_two
+    )
 
 
 def _weights(layers: Sequence[ShardedLinear]) -> list[Weight]:
     return [layer.fp8_weight() for layer in layers]
-
-
-def _with_first(args: Any, kwargs: Any, change: Callable[[Tensor], Tensor]) -> tuple[Any, Any]:
-    """The arguments, with the first tensor among them changed."""
-    if args and isinstance(args[0], Tensor):
-        return (change(args[0]), *args[1:]), kwargs
-    names = [name for name, value in kwargs.items() if isinstance(value, Tensor)]
-    name = "hidden_states" if "hidden_states" in names else names[0]
-    return args, {**kwargs, name: change(kwargs[name])}

@@ -28,11 +28,13 @@ from fp8fn._state import Device
 from fp8fn.parallel._comm.collectives import sum_over
 from fp8fn.parallel._comm.mesh import ALONE, axes_of, span
 from fp8fn.parallel._linear import prefetch
-from fp8fn.parallel._model import arrangement, experts, mixins, plans
+from fp8fn.parallel._model import arrangement, experts, mixins
 from fp8fn.parallel._model.loss import MeshLosses
 from fp8fn.parallel._pipeline.method import _Microbatched
 from fp8fn.parallel._pipeline.probe import probe
 from fp8fn.parallel._pipeline.stages import Stages, check_options, cut
+from fp8fn.parallel._plan.assign import assign, vocabulary
+from fp8fn.parallel._plan.assignment import Assignment
 from fp8fn.parallel._ring.attention import ring_attention
 from fp8fn.parallel._ring.sequence import shard_sequence
 from fp8fn.parallel._sharding.reductions import mean_cross_entropy
@@ -70,7 +72,8 @@ def parallelize(
     - "ep" shards the batch and the experts, to which tokens travel by `dispatch` and `combine`.
     - "cp" shards the sequences of a transformers language model, whose attention becomes
       `ring_attention`, with `fp8=fp8_ring`. `apply` takes whole sequences and returns shards.
-    - "tp" shards the layers' features as `plan` says. Some families have a ready one.
+    - "tp" shards the layers' features as `plan` says. For a transformers model, the plan is
+      derived by default. Print the result to see what that leaves whole.
     - "pp" deals the blocks of a transformers language model to `stages`: their number, or the
       blocks in each. One stage on each rank, the default, runs 1F1B, and more run interleaved.
       Only `value_and_grad` differentiates it. Other ranks' parameters are empty tensors.
@@ -86,6 +89,7 @@ def parallelize(
       Column layers then gather them, and row layers scatter them.
     - "gather": a module that only hands its first argument to column layers, and may read its
       shape. It is gathered once for all of them.
+    - "gather_values": a module that reads its first argument, which is gathered in high precision.
 
     A LoRA layer takes a style as its base layer would, so a PEFT model needs no other plan.
 
@@ -113,7 +117,7 @@ def check_mesh(module: nn.Module, *, plan: Mapping[str, str] | None = None, **si
 
 def _assign(
     module: nn.Module, plan: Mapping[str, str] | None, sizes: Mapping[str, int], tp_rank: int
-) -> plans.Assignment:
+) -> Assignment:
     if any(name not in AXES for name in sizes):
         raise ValueError(f"parallelize: the mesh has axes {tuple(sizes)}, but they can be {AXES}.")
     if plan is not None and "tp" not in sizes:
@@ -123,8 +127,9 @@ def _assign(
     if sizes.get("cp", 1) > 1:
         context_parallel.check_model(module)
     experts.check_experts(module, sizes.get("ep", 1))
-    assignment = plans.assign(module, plan, sizes.get("tp", 1), tp_rank)
-    by_tp = "tp" if assignment.sequence_parallel else None
+    assignment = assign(module, plan, sizes.get("tp", 1), tp_rank)
+    is_derived = plan is None and sizes.get("tp", 1) > 1
+    by_tp = "tp" if assignment.sequence_parallel or is_derived else None
     adapters.check_axes(module, sizes, "cp" if sizes.get("cp", 1) > 1 else by_tp)
     return assignment
 
@@ -172,7 +177,7 @@ class Parallelized(_Microbatched, Transformed):
         self._has_own_positions = self._cp.size > 1 and context_parallel.has_own_positions(module)
         self._shard_sequence = functools.partial(shard_sequence, axis=self._cp)
         self._ring = functools.partial(ring_attention, axis=self._cp, fp8=fp8_ring)
-        self._vocabulary = plans.vocabulary(module, self._plan, self._tp)
+        self._vocabulary = vocabulary(module, self._plan, self._tp)
         classes, scattered = (self._vocabulary or [ALONE])[0], self._plan.sequence_parallel
         balanced = bool(self._balanced)
         self._losses = MeshLosses(self._token_axes, self._cp, classes, balanced, scattered)
@@ -180,6 +185,7 @@ class Parallelized(_Microbatched, Transformed):
             self.buffers[name] = buffer if buffer.is_meta else buffer.to(mesh.device_type)
         self._lay_out()
         self._summary += f"\n  on the mesh {', '.join(f'{k}={n}' for k, n in sizes.items())}"
+        self._summary += self._plan.describe()
 
     def _lay_out(self) -> None:
         self._layouts, self._shapes = {}, {}

@@ -1,0 +1,235 @@
+"""Which layers of a model feed which, and which of their features each rank would need.
+
+A row layer reads only what other layers of its block computed, and not the residual stream. Those
+that feed nothing but row layers are column layers. Each rank takes an even share of a row layer's
+input, and the gradient of that share shows the features and the parameters that it depends on.
+"""
+
+import functools
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8fn._model.huggingface.modules import configured_rows
+from fp8fn._names import is_inside
+from fp8fn.parallel._comm.mesh import span
+from fp8fn.parallel._plan.assignment import Spans, parent_name
+from fp8fn.parallel._plan.probe import Probe
+
+_STREAM = ""  # as a source: an embedding, or a layer outside the blocks
+
+
+@dataclass
+class Unit:
+    """Column layers and the row layers that they feed, such as one attention or one MLP.
+
+    Attributes:
+        columns: for each, the output features that each rank needs.
+        norms: those between the two that span all features, with their widths.
+        slices: for each parameter that ranks need parts of, the dim and each rank's entries.
+    """
+
+    rows: list[str]
+    columns: dict[str, list[Spans]]
+    norms: dict[str, int] = field(default_factory=dict)
+    slices: dict[str, tuple[int, list[Spans]]] = field(default_factory=dict)
+
+    @property
+    def owners(self) -> list[str]:
+        """The modules whose code lies between the layers."""
+        return list(dict.fromkeys(map(parent_name, [*self.columns, *self.rows])))
+
+
+class Dataflow:
+    """One run of a probe, in which each layer's result starts an autograd graph of its own.
+
+    A source is the name of such a layer, or of a parameter.
+
+    Attributes:
+        blocks: the items of module lists that ran, in order.
+        final: the first layer or norm that ran after the last of them.
+        feeders: for each layer that ran, in order, the sources of its input.
+        read: the sources of anything at all. A layer's weight is one only if other code reads it.
+    """
+
+    def __init__(self, probe: Probe) -> None:
+        self.probe, self.blocks = probe, list[str]()
+        self.final: str | None = None
+        self.feeders: dict[str, set[str]] = {}
+        self._inputs: dict[str, list[Tensor]] = {}
+        self._outputs: dict[str, list[Tensor]] = {}
+        self._norms: dict[str, tuple[int, set[str]]] = {}
+        self._normed: list[Tensor] = []
+        self._params = dict(probe.module.named_parameters())
+        self._names = {id(param): name for name, param in self._params.items()}
+        self._behind: dict[Any, frozenset[str]] = {}
+        self._streams: list[Tensor] = []
+        before, after = {}, {}
+        listed = _blocks(probe.module)
+        for name, owner in probe.module.named_modules():
+            inside = any(block in listed for block in _prefixes(name)[:-1])
+            if name in listed:
+                before[name] = functools.partial(self._block, name)
+            elif name in probe.layers:
+                before[name] = functools.partial(self._input, name)
+                after[name] = functools.partial(self._output, name if inside else _STREAM)
+            elif isinstance(owner, nn.Embedding) and not inside:
+                after[name] = functools.partial(self._output, _STREAM)
+            elif width := _norm_width(owner):
+                before[name] = functools.partial(self._norm_input, name)
+                after[name] = functools.partial(self._norm_output, name, width)
+        self._result = self._sources(probe.run(before, after, grad=True)[0])
+        self.read = self._result.union(*self.feeders.values())
+
+    def units(self, ranks: int) -> list[Unit]:
+        """Those in which the ranks would need different features."""
+        rows = self._rows()
+        consumed = self._result.union(*(s for name, s in self.feeders.items() if name not in rows))
+        columns = {n for row in rows for n in self.feeders[row] - consumed if self._is_free(n)}
+        groups: list[tuple[list[str], set[str]]] = []
+        for row in rows:
+            own = self.feeders[row] & columns
+            joined = [group for group in groups if group[1] & own]  # as by shared keys and values
+            groups = [group for group in groups if not group[1] & own]
+            groups.append(
+                ([r for g in joined for r in g[0]] + [row], own.union(*(g[1] for g in joined)))
+            )
+        order = {name: index for index, name in enumerate(self.feeders)}
+        units = [
+            Unit(rows, {name: [] for name in sorted(names, key=order.__getitem__)})
+            for rows, names in groups
+            if names
+        ]
+        return [unit for unit in units if self._find_needs(unit, ranks)]
+
+    def _rows(self) -> list[str]:
+        """Those that the config names come first, and then later layers before earlier ones."""
+        named, rows, feeding = configured_rows(self.probe.module), set(), set[str]()
+        for name in sorted(list(self.feeders)[::-1], key=lambda name: name not in named):
+            sources = self.feeders[name]
+            if _STREAM not in sources and name not in feeding and self._is_free(name):
+                rows.add(name)
+                feeding |= sources
+        return [name for name in self.feeders if name in rows]
+
+    def _is_free(self, name: str) -> bool:
+        """Whether a layer of a block sees every token, and is alone in using its parameters."""
+        if name not in self._outputs or "experts" in name.split("."):
+            return False
+        params = list(self.probe.module.get_submodule(name).parameters())
+        return all(self.users[id(x)] == 1 and self._names[id(x)] not in self.read for x in params)
+
+    @functools.cached_property
+    def users(self) -> Counter[int]:
+        """By the id of each parameter, the number of modules that hold it."""
+        owners = self.probe.module.modules()
+        return Counter(id(x) for owner in owners for x in owner.parameters(recurse=False))
+
+    def _find_needs(self, unit: Unit, ranks: int) -> bool:
+        sources = set().union(*(self.feeders[row] for row in unit.rows))
+        params = [
+            name for name in sorted(sources & self._params.keys()) if self._is_own(name, unit)
+        ]
+        wanted = {name: self._outputs[name] for name in unit.columns}
+        wanted |= {name: [self._params[name]] for name in params}
+        leaves = [x for tensors in wanted.values() for x in tensors]
+        needs: dict[str, list[Tensor]] = {name: [] for name in wanted}
+        for rank in range(ranks):
+            inputs = [x for row in unit.rows for x in self._inputs[row]]
+            shares = [x.narrow(-1, *span(x.shape[-1], ranks, rank)) for x in inputs]
+            weights = [self.probe.noise(*x.shape) for x in shares]
+            grads = iter(torch.autograd.grad(shares, leaves, weights, True, materialize_grads=True))
+            for name, tensors in wanted.items():
+                used = [next(grads) != 0 for _ in tensors]
+                if name in unit.columns:
+                    used = [torch.cat([x.flatten(0, -2) for x in used]).any(0)]
+                needs[name].append(used[0])
+        for name in params:
+            for dim in range(self._params[name].ndim):
+                along = [x.movedim(dim, 0).reshape(x.shape[dim], -1).any(1) for x in needs[name]]
+                if any(not torch.equal(x, along[0]) for x in along):
+                    unit.slices[name] = dim, [_spans(x) for x in along]
+                    break
+        unit.columns = {name: [_spans(x) for x in needs[name]] for name in unit.columns}
+        unit.norms = {n: w for n, (w, fed) in self._norms.items() if fed & unit.columns.keys()}
+        covered = all(torch.stack(needs[name]).any(0).all() for name in unit.columns)
+        return covered and any(len(set(spans)) > 1 for spans in unit.columns.values())
+
+    def _is_own(self, param: str, unit: Unit) -> bool:
+        return any(is_inside(param, owner) for owner in unit.owners)
+
+    def _block(self, name: str, x: Tensor) -> Tensor:
+        self.blocks.append(name)
+        self.final = None
+        return x
+
+    def _note_call(self, name: str) -> None:
+        if self.final is None and self.blocks and not is_inside(name, self.blocks[-1]):
+            self.final = name
+
+    def _input(self, name: str, x: Tensor) -> Tensor:
+        self._note_call(name)
+        self._inputs.setdefault(name, []).append(x.clone())
+        self.feeders.setdefault(name, set()).update(self._sources(x))
+        return x
+
+    def _output(self, source: str, y: Tensor) -> Tensor:
+        leaf = y.detach().requires_grad_()
+        self._names[id(leaf)] = source
+        (self._outputs.setdefault(source, []) if source else self._streams).append(leaf)
+        with torch.enable_grad():
+            return leaf.clone()
+
+    def _norm_input(self, name: str, x: Tensor) -> Tensor:
+        self._note_call(name)
+        self._normed.append(x)
+        return x
+
+    def _norm_output(self, name: str, width: int, y: Tensor) -> Tensor:
+        """A norm over all of a token's features will get them all. It counts as elementwise."""
+        x = self._normed.pop()
+        if not (isinstance(y, Tensor) and y.shape == x.shape and x.shape[2:] == (width,)):
+            return y
+        self._norms[name] = width, set(self._sources(x))
+        return y.detach() + (x - x.detach())
+
+    def _sources(self, x: Tensor) -> frozenset[str]:
+        stack, known = [x.grad_fn] if x.grad_fn else [], self._behind
+        while stack:
+            node: Any = stack[-1]
+            earlier = [other for other, _ in node.next_functions if other is not None]
+            if unknown := [other for other in earlier if other not in known]:
+                stack += unknown
+                continue
+            own = [self._names.get(id(node.variable), _STREAM)] if hasattr(node, "variable") else []
+            known[stack.pop()] = frozenset(own).union(*(known[other] for other in earlier))
+        return known.get(x.grad_fn, frozenset())
+
+
+def _blocks(module: nn.Module, prefix: str = "") -> set[str]:
+    """The items of the outermost module lists."""
+    children = [(f"{prefix}{name}", child) for name, child in module.named_children()]
+    if isinstance(module, nn.ModuleList):
+        return {name for name, _ in children}
+    return set().union(*(_blocks(child, f"{name}.") for name, child in children))
+
+
+def _prefixes(name: str) -> list[str]:
+    """The names of the modules around a submodule, outermost first, and then its own."""
+    return [name.rsplit(".", depth)[0] for depth in range(name.count("."), -1, -1)]
+
+
+def _norm_width(module: nn.Module) -> int | None:
+    """That of a module whose parameters are vectors of one length, which no other code needs."""
+    shapes = {x.shape for x in module.parameters()}
+    is_leaf = next(module.children(), None) is None
+    return shapes.pop()[0] if is_leaf and len(shapes) == 1 and len(min(shapes)) == 1 else None
+
+
+def _spans(needed: Tensor) -> Spans:
+    """The runs of True."""
+    edges = nn.functional.pad(needed.int(), (1, 1)).diff().nonzero().flatten().tolist()
+    return tuple((start, end - start) for start, end in zip(edges[::2], edges[1::2], strict=True))
