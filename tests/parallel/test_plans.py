@@ -102,7 +102,10 @@ def test_fp8_layers_under_lora_match_one_process(mesh):
     for heads in (6, 2), (6, 1):
         module, data = with_lora(phi3(heads), r=3), packed()
         for stored in False, True:
-            models = parallelize(module, mesh, skip="lm_head"), fp8fn.transform(module, skip="lm_head")
+            models = (
+                parallelize(module, mesh, skip="lm_head"),
+                fp8fn.transform(module, skip="lm_head"),
+            )
             assert_same(*(gradients(model, *data, stored=stored) for model in models), 1e-3)
 
 
@@ -142,10 +145,10 @@ def test_latent_attention_compiles_as_one_graph(mesh):
 
 
 def test_a_refusal_names_its_cause():
-    with pytest.raises(ValueError, match="tp=4 would cut through a head.*6 query heads and 2 key"):
+    with pytest.raises(ValueError, match=r"tp=4 would cut through a head.*6 query heads and 2 key"):
         check_mesh(phi3(), tp=4)
     with pytest.raises(ValueError, match="nothing to shard in the blocks of MambaForCausalLM"):
         check_mesh(on_meta(tiny_config("mamba", num_hidden_layers=1)), tp=2)
     vision = transformers.ViTConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=2)
-    with pytest.raises(ValueError, match="a run on a few tokens.*For ViTModel, pass plan="):
+    with pytest.raises(ValueError, match=r"a run on a few tokens.*For ViTModel, pass plan="):
         check_mesh(transformers.ViTModel(vision), tp=2)
