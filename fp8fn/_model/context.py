@@ -28,6 +28,7 @@ class Context:
         sequence: under sequence parallelism, an empty tensor that is as long as the whole sequence.
         total: on a mesh, the sum over the ranks that hold other tokens.
         mask: if the attention mask does not say so, 0 for this rank's tokens that are padding.
+        shards: under context parallelism, what moves tokens between ranks, and their documents.
         sown: the call fills it with what the `Sowing` modules of these names sowed.
         stage: in a pipeline, what runs the blocks, or stands in for them.
     """
@@ -40,6 +41,7 @@ class Context:
     sequence: Tensor | None = None
     total: Callable[[Tensor], Tensor] | None = None
     mask: Tensor | None = None
+    shards: Any = None
     sown: dict[str, tuple[Tensor, ...]] | None = None
     stage: Any = None
 

@@ -1,54 +1,182 @@
-"""A transformers language model whose ranks each hold a shard of the sequence."""
+"""A transformers language model whose blocks each see a shard of the sequence.
 
+The model gets whole inputs. A `SequencePlan` says where tensors are sharded or gathered, and what
+each attention's mask would have hidden. transformers builds no mask for the ring.
+"""
+
+import functools
+import inspect
+import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fp8fn._internals import check_on_device, has_hooks
+from fp8fn._layers.attention import check_sinks, operands
+from fp8fn._model.context import Converted, mix_in
 from fp8fn._model.huggingface.adapters import base_model
-from fp8fn._model.huggingface.attention import documents_of, other_layer_types, unknown_option
+from fp8fn._model.huggingface.attention import unknown_option
+from fp8fn._model.huggingface.masks import Grouping, Ids
 from fp8fn._model.huggingface.modules import is_causal_lm
+from fp8fn._model.huggingface.sequence_plan import RingConfig, SequencePlan, set_implementation
+from fp8fn._model.huggingface.sequence_run import OPTIONS
+from fp8fn._model.places import Path, changed_at, tensors_in
 
 _IMPLEMENTATION = "fp8fn_ring"
+_TENSORS = {
+    *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids"),
+    *("labels", "shift_labels", "num_items_in_batch", "cache_position", "mm_token_type_ids"),
+}
+
+Places = tuple[tuple[Path, int], ...]  # tensors, each with its dim of tokens
 
 
-def check_model(module: Any) -> None:
-    """Tokens may meet in attention alone, and only in ways that the ring has."""
-    if reason := _obstacle(base_model(module)):
-        raise ValueError(
-            f"parallelize: the axis 'cp' cannot cut the sequences of {type(module).__name__}, "
-            f"because {reason}. A model written by hand can call ring_attention itself."
-        )
+@dataclass(frozen=True)
+class Transport:
+    """What the axis does.
+
+    Attributes:
+        shard, gather: functions of a tensor, its dim of tokens and the whole length.
+        ring: the attention of shards.
+    """
+
+    shard: Callable[[Tensor, int, int], Tensor]
+    gather: Callable[[Tensor, int, int], Tensor]
+    ring: Callable[..., Tensor]
 
 
-def _obstacle(module: Any) -> str | None:
-    if not is_causal_lm(module) or not module.is_backend_compatible():
-        return "it is not a transformers causal language model with exchangeable attention"
-    if others := other_layer_types(module.config):
-        return f"it has layers of the types {others}"
-    if any(isinstance(m, (nn.Conv1d, nn.RNNBase)) for m in module.modules()):
-        return "it has convolutions or recurrences along the sequence"
-    for owner in module.modules():
-        if any(kind in str(getattr(owner, "rope_type", "")) for kind in ("dynamic", "longrope")):
-            return f"its rotary embedding, {owner.rope_type}, depends on the longest position"
-    return None
+@dataclass(frozen=True)
+class Shards:
+    """What the modules share during one call.
+
+    Attributes:
+        ids: this rank's, for each of the model's groupings.
+        embeds_shard: whether the embedding may leave out other ranks' tokens.
+        known: pairs of a whole tensor and its shard, so that blocks share one copy.
+    """
+
+    transport: Transport
+    length: int
+    ids: tuple[Ids, ...]
+    embeds_shard: bool
+    known: list[tuple[Tensor, Tensor]]
+
+    def shard(self, dim: int, remember: bool, x: Tensor) -> Tensor:
+        for whole, shard in self.known:
+            if whole is x:
+                return shard
+        if x.shape[dim] != self.length:
+            raise ValueError(
+                f"apply: on the axis 'cp', a block expects all {self.length} tokens in dim {dim} of "
+                f"a tensor of shape {list(x.shape)}. Every input must be of whole sequences."
+            )
+        shard = self.transport.shard(x, dim, self.length)
+        if remember:
+            self.known.append((x, shard))
+        return shard
+
+    def gather(self, dim: int, x: Tensor) -> Tensor:
+        return self.transport.gather(x, dim, self.length)
+
+    def moved(self, tree: Any, places: Places, to_shard: bool) -> Any:
+        for index, (path, dim) in enumerate(places):
+            # The first may be the hidden states, which are large and which no other block gets.
+            shard = functools.partial(self.shard, dim, index > 0)
+            tree = changed_at(
+                tree, path, shard if to_shard else functools.partial(self.gather, dim)
+            )
+        return tree
 
 
-def has_own_positions(module: Any) -> bool:
-    """Whether positions may be other than 0, 1, 2, ..., as with most learned tables."""
-    tables = sum(isinstance(m, nn.Embedding) for m in module.modules())
-    return tables > 1 and module.config.model_type != "gpt2"
+class Resharded(Converted):
+    """A block, which shards its arguments, or attention, which gathers them. Its result goes back."""
+
+    fp8_places: tuple[
+        Places, Places, bool
+    ]  # of its arguments and its result; whether it is a block
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        shards, (arguments, result, is_block) = self.fp8_context.shards, self.fp8_places
+        args, kwargs = shards.moved((args, kwargs), arguments, is_block)
+        return shards.moved(super().forward(*args, **kwargs), result, not is_block)
 
 
-def route_attention(module: Any) -> None:
-    """Make the model call `_attend`. transformers builds no mask for it."""
+class ShardEmbedding(Converted):
+    """Embeds this rank's tokens. It returns a stand-in for all, which blocks exchange for those."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        shards = self.fp8_context.shards
+        if not shards.embeds_shard:
+            return super().forward(input)
+        rows = super().forward(shards.shard(1, False, input))
+        stand_in = rows.new_full((), torch.nan).expand(*input.shape, rows.shape[-1])
+        shards.known.append((stand_in, rows))
+        return stand_in
+
+
+class RingAttention(Converted):
+    fp8_ring: RingConfig
+    fp8_grouping: int  # the index of its ids
+
+
+def open_attention(module: nn.Module, plan: SequencePlan) -> None:
+    """The changes that belong inside a recomputed block."""
     import transformers
 
     transformers.AttentionInterface.register(_IMPLEMENTATION, _attend)
-    for owner in module.modules():  # a block that PEFT has copied has a config of its own
-        if isinstance(config := getattr(owner, "config", None), transformers.PreTrainedConfig):
-            config._attn_implementation = _IMPLEMENTATION
+    if plan.rings:
+        set_implementation(module, _IMPLEMENTATION)
+    groupings = _groupings(plan)
+    for name, ring in plan.rings.items():
+        layer: Any = module.get_submodule(name)
+        mix_in(layer, RingAttention, fp8_ring=ring, fp8_grouping=groupings.index(ring.grouping))
+        if ring.warms:
+            layer.attn_temperature_tuning = False
+    _reshard(module, plan, plan.layout.gathered, False)
+    if plan.no_ring:
+        warnings.warn(f"parallelize: {gathering_note(plan)}.", stacklevel=6)
+
+
+def open_blocks(module: nn.Module, plan: SequencePlan) -> None:
+    """The changes that go around all others."""
+    for name, owner in module.named_modules():
+        runs_blocks = any(key.startswith(f"{name}.") for key, _ in plan.moves)
+        if owner.training and getattr(owner, "layerdrop", 0) and runs_blocks:
+            raise ValueError(
+                f"parallelize: {name!r} drops blocks at random, and the ranks of the axis 'cp' "
+                "would not agree on which. Set the config's layerdrop to 0."
+            )
+    _reshard(module, plan, plan.layout.blocks, True)
+    _reshard(module, plan, plan.layout.decoders, False)
+    if plan.embedding is not None:
+        watched = (module.get_submodule(name) for name in (plan.embedding, *plan.layout.blocks))
+        if not any(map(has_hooks, watched)):  # they would see the stand-in
+            mix_in(module.get_submodule(plan.embedding), ShardEmbedding)
+
+
+def _reshard(module: nn.Module, plan: SequencePlan, names: list[str], is_block: bool) -> None:
+    for name in dict.fromkeys(names):
+        moves = [plan.moves.get((name, part)) for part in ("arguments", "result")]
+        if moves != [None, None]:
+            places = (
+                tuple((p, dim) for p, dim in (x or {}).items() if dim is not None) for x in moves
+            )
+            mix_in(module.get_submodule(name), Resharded, fp8_places=(*places, is_block))
+
+
+def gathering_note(plan: SequencePlan) -> str:
+    count = sum((name, "arguments") in plan.moves for name in plan.layout.gathered)
+    return (
+        f"on the axis 'cp', {count} of {count + len(plan.rings)} attention modules gather the whole "
+        f"sequence, which saves them no time or memory. They cannot use the ring: {plan.no_ring}"
+    )
+
+
+def _groupings(plan: SequencePlan) -> list[Grouping]:
+    return list(dict.fromkeys(ring.grouping for ring in plan.rings.values()))
 
 
 def first_input(args: Any, kwargs: Any) -> Tensor:
@@ -69,77 +197,97 @@ def _keeps_some_logits(kwargs: Any) -> bool:
     return not isinstance(keep, int) or keep != 0
 
 
-def shard_inputs(
-    args: Any, kwargs: Any, shard: Callable[..., Tensor], ring: Callable[..., Tensor]
-) -> dict[str, Any]:
-    """The model's arguments for this rank's shard. The loss shards the labels.
+class WholeInputs:
+    """Checks the arguments of a model's calls, and makes each call's `Shards`."""
 
-    `shard` and `ring` are `shard_sequence` and `ring_attention`, with their axis given.
-    """
-    if len(args) > 1:
-        raise ValueError("apply: on the axis 'cp', pass all but the tokens by keyword.")
-    kwargs = {**kwargs, "input_ids": args[0]} if args else dict(kwargs)
-    if kwargs.get("use_cache") or _keeps_some_logits(kwargs):
-        raise ValueError("apply: use_cache and logits_to_keep cannot work on the axis 'cp'.")
-    key = "inputs_embeds" if kwargs.get("input_ids") is None else "input_ids"
-    batch, length = kwargs[key].shape[:2]
-    positions, mask = kwargs.get("position_ids"), kwargs.pop("attention_mask", None)
-    documents = _documents(positions, mask, batch, length)
-    if positions is None:
-        positions = torch.arange(length, device=kwargs[key].device).unsqueeze(0)
-    return kwargs | {
-        key: shard(kwargs[key]),
-        "position_ids": shard(positions),
-        _IMPLEMENTATION: (ring, length, None if documents is None else shard(documents, fill=-1)),
-    }
+    def __init__(self, module: Any, plan: SequencePlan, transport: Transport) -> None:
+        base = base_model(module)
+        self._transport, self._groupings, self._images = transport, _groupings(plan), plan.images
+        self.has_own_loss = not any(map(_calls_loss_function, module.modules()))
+        self._records = bool(getattr(base.config, "output_hidden_states", False))
 
-
-def _documents(positions: Tensor | None, mask: Any, batch: int, length: int) -> Tensor | None:
-    """As transformers reads them: padding from a mask, or else documents from jumps in position."""
-    if mask is not None:
-        if not isinstance(mask, Tensor) or mask.shape != (batch, length):
+    def shards(self, args: Any, kwargs: Any) -> Shards:
+        if len(args) > 1:
+            raise ValueError("apply: on the axis 'cp', pass all but the tokens by keyword.")
+        if kwargs.get("use_cache") or _keeps_some_logits(kwargs):
+            raise ValueError("apply: use_cache and logits_to_keep cannot work on the axis 'cp'.")
+        for name, x in kwargs.items():
+            if name not in _TENSORS and (hasattr(x, "get_seq_length") or list(tensors_in(x))):
+                raise ValueError(f"apply: the axis 'cp' takes text alone, and cannot take {name}.")
+        tokens = first_input(args, kwargs)
+        (batch, length), mask = tokens.shape[:2], kwargs.get("attention_mask")
+        if mask is not None and (not isinstance(mask, Tensor) or mask.shape != (batch, length)):
             raise ValueError(
                 f"apply: on the axis 'cp', attention_mask must be [{batch}, {length}], with 0 for "
                 "padding. To pack documents, start position_ids anew for each."
             )
-        return torch.where(mask != 0, 0, -1)
-    return None if positions is None else documents_of(positions, batch)
+        if self._images and (types := kwargs.get("token_type_ids")) is not None:
+            _check_no_images("token_type_ids", types)
+        if (types := kwargs.get("mm_token_type_ids")) is not None:
+            _check_no_images("mm_token_type_ids", types)
+        positions = kwargs.get("position_ids")
+        if positions is not None and positions.ndim != 2 and any(g.packs for g in self._groupings):
+            raise ValueError(f"apply: on the axis 'cp', position_ids must be [{batch}, {length}].")
+        ids = [grouping.ids(mask, positions, tokens) for grouping in self._groupings]
+        records = self._records or bool(kwargs.get("output_hidden_states"))
+        own = tuple([self._shard_ids(*pair, length) for pair in ids])
+        return Shards(self._transport, length, own, not records, [])
+
+    def _shard_ids(self, of_queries: Tensor | None, of_keys: Tensor | None, length: int) -> Ids:
+        if of_queries is None or of_keys is None:
+            return None, None
+        own = self._transport.shard(of_queries, 1, length)
+        return own, own if of_keys is of_queries else self._transport.shard(of_keys, 1, length)
+
+    def finished(self, result: Any, shards: Shards) -> Any:
+        """`result`, in which the hidden states that were recorded whole are shards too."""
+        shards.known.clear()
+        if states := getattr(result, "hidden_states", None):
+            size = result.logits.shape[1]
+
+            def own(index: int, x: Any) -> Any:
+                is_whole = x is not None and x.shape[-2] == shards.length
+                is_whole = is_whole and (size != shards.length or index == 0)
+                return shards.shard(-2, False, x) if is_whole else x
+
+            result.hidden_states = tuple([own(index, x) for index, x in enumerate(states)])
+        return result
+
+
+def _calls_loss_function(module: nn.Module) -> bool:
+    """Whether it hands its labels to the function that a mesh replaces."""
+    forwards = (
+        inspect.unwrap(vars(c)["forward"]) for c in type(module).__mro__ if "forward" in vars(c)
+    )
+    return is_causal_lm(module) and any("loss_function" in f.__code__.co_names for f in forwards)
+
+
+def _check_no_images(name: str, types: Tensor) -> None:
+    message = f"apply: {name} marks images, but the axis 'cp' takes text alone."
+    if torch.compiler.is_compiling() or not types.is_cpu:
+        check_on_device((types == 0).all(), message)
+    elif types.any():
+        raise ValueError(message)
 
 
 def _attend(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Any,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    is_causal: bool | None = None,
-    **options: Any,
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    if _IMPLEMENTATION not in options:
-        raise ValueError(
-            f"apply: {type(module).__name__} does not get the model's keyword arguments."
-        )
-    ring, length, documents = options.pop(_IMPLEMENTATION)
-    if "sliding_window" not in options and _configured_window(module):
-        raise ValueError(
-            f"apply: the config has a sliding_window, but {type(module).__name__} does not say "
-            "whether it applies. If the model ignores it, set it to None."
-        )
-    window = options.pop("sliding_window", None)
-    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    options |= {"dropout": dropout != 0, "a mask": attention_mask, "later tokens": not causal}
-    if name := unknown_option(options):
+    lacking = {"dropout": bool(options.get("dropout")), "a mask": attention_mask}
+    lacking["to be called in another way"] = not isinstance(module, RingAttention)
+    if name := unknown_option(lacking, set()) or unknown_option(options, OPTIONS):
         raise ValueError(f"apply: this attention needs {name}, which the axis 'cp' lacks.")
-    out = ring(query, key, value, length=length, documents=documents, window=window, scale=scaling)
+    config, shards, causal = module.fp8_ring, module.fp8_context.shards, options.get("is_causal")
+    causal = getattr(module, "is_causal", True) if causal is None else causal
+    if config.warms:
+        index = shards.shard(0, False, torch.arange(shards.length, device=query.device))
+        steps = torch.floor((index.float() + 1) / module.floor_scale)
+        query = (query * (torch.log1p(steps) * module.attn_scale + 1)[:, None]).to(query.dtype)
+    q, k, v = operands("apply", query, key, value, "local sequence")
+    cap, sinks = options.get("softcap") if config.caps else None, options.get("s_aux")
+    check_sinks("apply", sinks, q)
+    out = shards.transport.ring(
+        q, k, v, *shards.ids[module.fp8_grouping], causal if config.causal is None else config.causal,
+        config.window, options.get("scaling"), cap, sinks, length=shards.length,
+    )  # fmt: skip
     return out.transpose(1, 2).contiguous(), None
-
-
-def _configured_window(module: Any) -> int | None:
-    """The window that the config names for this layer."""
-    config = getattr(module, "config", None)
-    types = getattr(config, "layer_types", None)
-    if types and types[module.layer_idx] != "sliding_attention":
-        return None
-    return getattr(config, "sliding_window", None) or None

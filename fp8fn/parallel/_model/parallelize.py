@@ -17,6 +17,7 @@ from fp8fn._model.context import NO_INPUTS, Context, LayerInputs
 from fp8fn._model.huggingface import adapters, context_parallel
 from fp8fn._model.huggingface.loss import LossLabels, as_loss_function, has_loss_function
 from fp8fn._model.huggingface.modules import disable_cache
+from fp8fn._model.huggingface.sequence_plan import SequencePlan, plan_sequence
 from fp8fn._model.layer_table import Inputs
 from fp8fn._model.load import token_mask
 from fp8fn._model.selection import Globs, Recipes, Selection, select
@@ -35,8 +36,8 @@ from fp8fn.parallel._pipeline.probe import probe
 from fp8fn.parallel._pipeline.stages import Stages, check_options, cut
 from fp8fn.parallel._plan.assign import assign, vocabulary
 from fp8fn.parallel._plan.assignment import Assignment
-from fp8fn.parallel._ring.attention import ring_attention
 from fp8fn.parallel._ring.sequence import shard_sequence
+from fp8fn.parallel._ring.transport import transport
 from fp8fn.parallel._sharding.reductions import mean_cross_entropy
 from fp8fn.parallel._sharding.shard import region, shard, shardable, unshard
 from fp8fn.parallel._sharding.shard_map import check_differentiation
@@ -44,6 +45,10 @@ from fp8fn.parallel._sharding.specs import P, match
 
 AXES = ("replica", "dp", "ep", "cp", "tp", "pp")
 
+_OWN_LOSS = (
+    "apply: this model's own loss would be that of one rank's labels. Leave labels out, and pass "
+    "the logits to model.cross_entropy."
+)
 _COUNTED = "{}: all ranks' labels are counted, so pass no num_items_in_batch."
 
 
@@ -72,6 +77,7 @@ def parallelize(
     - "ep" shards the batch and the experts, to which tokens travel by `dispatch` and `combine`.
     - "cp" shards the sequences of a transformers language model, whose attention becomes
       `ring_attention`, with `fp8=fp8_ring`. `apply` takes whole sequences and returns shards.
+      Attention that the ring cannot do gathers the sequence instead, with a warning.
     - "tp" shards the layers' features as `plan` says. For a transformers model, the plan is
       derived by default. Print the result to see what that leaves whole.
     - "pp" deals the blocks of a transformers language model to `stages`: their number, or the
@@ -109,7 +115,7 @@ def parallelize(
 
 def check_mesh(module: nn.Module, *, plan: Mapping[str, str] | None = None, **sizes: int) -> None:
     """Raise if the module or the plan does not fit a mesh of these sizes. It needs no ranks."""
-    assignment = _assign(module, plan, sizes, 0)
+    assignment, _ = _assign(module, plan, sizes, 0)
     arrangement.specs_of(module, assignment, sizes.get("dp", 1), sizes.get("ep", 1))
     if sizes.get("pp", 1) > 1:
         cut(module, probe(module, None), sizes["pp"], None)
@@ -117,21 +123,29 @@ def check_mesh(module: nn.Module, *, plan: Mapping[str, str] | None = None, **si
 
 def _assign(
     module: nn.Module, plan: Mapping[str, str] | None, sizes: Mapping[str, int], tp_rank: int
-) -> Assignment:
+) -> tuple[Assignment, SequencePlan | None]:
     if any(name not in AXES for name in sizes):
         raise ValueError(f"parallelize: the mesh has axes {tuple(sizes)}, but they can be {AXES}.")
     if plan is not None and "tp" not in sizes:
         raise ValueError(
             f"parallelize: a plan needs the axis 'tp', but the mesh has {tuple(sizes)}."
         )
-    if sizes.get("cp", 1) > 1:
-        context_parallel.check_model(module)
     experts.check_experts(module, sizes.get("ep", 1))
-    assignment = assign(module, plan, sizes.get("tp", 1), tp_rank)
+    sequence = None
+    if sizes.get("cp", 1) > 1:
+        adapters.check_axes(module, sizes, "cp")
+        sequence = plan_sequence(module)
+    may_split = not (sequence and sequence.gathers)
+    assignment = assign(module, plan, sizes.get("tp", 1), tp_rank, may_split)
+    if assignment.sequence_parallel and not may_split:
+        raise ValueError(
+            "parallelize: on the axis 'cp' this model gathers whole sequences in places, which it "
+            "cannot while 'tp' splits the tokens too. Leave 'split' out of the plan."
+        )
     is_derived = plan is None and sizes.get("tp", 1) > 1
     by_tp = "tp" if assignment.sequence_parallel or is_derived else None
-    adapters.check_axes(module, sizes, "cp" if sizes.get("cp", 1) > 1 else by_tp)
-    return assignment
+    adapters.check_axes(module, sizes, by_tp)
+    return assignment, sequence
 
 
 class Parallelized(_Microbatched, Transformed):
@@ -161,7 +175,7 @@ class Parallelized(_Microbatched, Transformed):
         axes = {axis.name: axis for axis in axes_of("parallelize", mesh)}
         self._dp, self._ep, self._cp, self._tp = (axes.get(name, ALONE) for name in AXES[1:5])
         sizes = {name: axis.size for name, axis in axes.items()}
-        self._plan = _assign(module, plan, sizes, self._tp.rank)
+        self._plan, self._sequence = _assign(module, plan, sizes, self._tp.rank)
         self._plan.check_recomputed(selection.recomputed)
         super().__init__(module, selection, training, fuse)
 
@@ -174,18 +188,21 @@ class Parallelized(_Microbatched, Transformed):
         self._busy_axes = tuple(name for name, size in sizes.items() if size > 1 and name != "pp")
         self._token_axes = [axes[name] for name in self._busy_axes if name != "tp"]
         self._has_loss_function = any(map(has_loss_function, module.modules()))
-        self._has_own_positions = self._cp.size > 1 and context_parallel.has_own_positions(module)
         self._shard_sequence = functools.partial(shard_sequence, axis=self._cp)
-        self._ring = functools.partial(ring_attention, axis=self._cp, fp8=fp8_ring)
         self._vocabulary = vocabulary(module, self._plan, self._tp)
         classes, scattered = (self._vocabulary or [ALONE])[0], self._plan.sequence_parallel
         balanced = bool(self._balanced)
         self._losses = MeshLosses(self._token_axes, self._cp, classes, balanced, scattered)
+        self._whole_inputs = self._sequence and context_parallel.WholeInputs(
+            module, self._sequence, transport(self._cp, fp8_ring)
+        )
         for name, buffer in self.buffers.items():
             self.buffers[name] = buffer if buffer.is_meta else buffer.to(mesh.device_type)
         self._lay_out()
         self._summary += f"\n  on the mesh {', '.join(f'{k}={n}' for k, n in sizes.items())}"
         self._summary += self._plan.describe()
+        if self._sequence and self._sequence.no_ring:
+            self._summary += f"\n  {context_parallel.gathering_note(self._sequence)}"
 
     def _lay_out(self) -> None:
         self._layouts, self._shapes = {}, {}
@@ -196,11 +213,13 @@ class Parallelized(_Microbatched, Transformed):
 
     def _wrap(self, module: nn.Module, copy: nn.Module) -> None:
         arrangement.shard_modules(module, copy, self._plan, self._dp, self._tp, self._ep)
+        if self._sequence:
+            context_parallel.open_attention(copy, self._sequence)
         super()._wrap(module, copy)
         arrangement.link_blocks(copy, self._selection.recomputed, self._dp.size > 1)
         disable_cache(copy)
-        if self._cp.size > 1:
-            context_parallel.route_attention(copy)
+        if self._sequence:
+            context_parallel.open_blocks(copy, self._sequence)
         self._sharded = mixins.sharded_layers(copy)
 
     def __reduce__(self) -> Any:
@@ -281,16 +300,15 @@ class Parallelized(_Microbatched, Transformed):
             leaves = torch_pytree.tree_leaves((bins, args, kwargs))
             given = [*tensors.values(), *(x for x in leaves if isinstance(x, Tensor))]
             check_differentiation(given, all(name in mapped_axes() for name in self._busy_axes))
-        if self._cp.size > 1:
-            if self._has_own_positions and kwargs.get("position_ids") is None:
-                raise ValueError(
-                    "apply: this model numbers its positions in its own way, which it cannot do "
-                    "from a shard of the sequence. On the axis 'cp', pass position_ids."
-                )
-            kwargs = context_parallel.shard_inputs(args, kwargs, self._shard_sequence, self._ring)
-            args = ()
+        if self._whole_inputs:
+            takes_loss = context.head is None and kwargs.get("labels") is not None
+            if takes_loss and self._whole_inputs.has_own_loss:  # it would fail on their shapes
+                raise ValueError(_OWN_LOSS)
+            context = replace(context, shards=self._whole_inputs.shards(args, kwargs))
         if self._plan.sequence_parallel:
-            context = replace(context, sequence=context_parallel.sequence_of(args, kwargs))
+            sequence = context_parallel.sequence_of(args, kwargs)
+            sequence = self._shard_sequence(sequence, dim=0) if self._sequence else sequence
+            context = replace(context, sequence=sequence)
         has_right_loss = [context.head is not None]
 
         def cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int, count: Any) -> Tensor:
@@ -302,12 +320,11 @@ class Parallelized(_Microbatched, Transformed):
         if context.head is None:
             context = replace(context, loss_function=as_loss_function(cross_entropy))
         result = super()._call(tensors, self._with_amaxes(tensors, inputs), context, args, kwargs)
+        if self._whole_inputs:
+            result = self._whole_inputs.finished(result, context.shards)
         has_loss = self._has_loss_function and kwargs.get("labels") is not None
         if self._busy_axes and has_loss and not any(has_right_loss):
-            raise ValueError(
-                "apply: this model's own loss would be that of one rank's labels. Leave labels "
-                "out, and pass the logits to model.cross_entropy."
-            )
+            raise ValueError(_OWN_LOSS)
         if (
             self._busy_axes
             and not self._balanced

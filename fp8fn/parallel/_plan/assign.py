@@ -20,11 +20,20 @@ from fp8fn.parallel._plan.derive import Derivation
 STYLES = ("column", "row", "vocabulary", "split", "gather", "gather_values")
 
 
-def assign(module: nn.Module, plan: Mapping[str, str] | None, ranks: int, rank: int) -> Assignment:
-    """Apply `plan`, or one that is derived from the module, to a rank of the axis "tp"."""
+def assign(
+    module: nn.Module, plan: Mapping[str, str] | None, ranks: int, rank: int, may_split: bool = True
+) -> Assignment:
+    """Apply `plan`, or one that is derived from the module, to a rank of the axis "tp".
+
+    A derived one has sequence parallelism only with `may_split`.
+    """
     if ranks == 1:
         return Assignment()
-    result = _derived(module, ranks, rank) if plan is None else _given(module, plan, ranks, rank)
+    result = (
+        _derived(module, ranks, rank, may_split)
+        if plan is None
+        else _given(module, plan, ranks, rank)
+    )
     for name, style in list(result.styles.items()):
         if style in ("column", "row", "vocabulary"):
             _check_layer(module, name, style, ranks)
@@ -32,7 +41,7 @@ def assign(module: nn.Module, plan: Mapping[str, str] | None, ranks: int, rank: 
     return result
 
 
-def _derived(module: nn.Module, ranks: int, rank: int) -> Assignment:
+def _derived(module: nn.Module, ranks: int, rank: int, may_split: bool) -> Assignment:
     kind = type(adapters.base_model(module)).__name__
     way_out = f"For {kind}, pass plan={{glob: style}}."
     if not _is_transformers(module):
@@ -55,7 +64,7 @@ def _derived(module: nn.Module, ranks: int, rank: int) -> Assignment:
             f"parallelize: 'tp' has nothing to shard in the blocks of {kind}, because the code "
             "between their linear layers needs all the features. Use the axis 'dp'."
         )
-    return derivation.plan()
+    return derivation.plan(may_split)
 
 
 def _given(module: nn.Module, plan: Mapping[str, str], ranks: int, rank: int) -> Assignment:

@@ -33,7 +33,7 @@ class Derivation:
         self.units = [unit for unit in found if id(unit) in self._guesses]
         self.failed = [unit for unit in found if id(unit) not in self._guesses]
 
-    def plan(self) -> Assignment:
+    def plan(self, may_split: bool = True) -> Assignment:
         probe, flow, units = self._probe, self._flow, self.units
         result, head = Assignment(), find_head(probe.module)
         with probing():
@@ -43,7 +43,7 @@ class Derivation:
             ends += (
                 [(flow.final, "gather_values")] if head and flow.final not in (None, head) else []
             )
-            for last, style in ends:
+            for last, style in ends if may_split else ():
                 if last and (found := tokens.sequence_styles(flow, units, last, style)):
                     units, styles = found
                     result.styles |= styles

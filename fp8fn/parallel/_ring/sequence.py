@@ -83,7 +83,7 @@ def _shard(x: Tensor, axis: Axis, dim: int, fill: float, inside: bool) -> Tensor
 
     def shards(ranks: Iterable[int]) -> Tensor:
         positions = [Shard(length, axis.size, rank).positions(x.device) for rank in ranks]
-        return _take(padded, dim, torch.cat(positions).clamp_max(length))
+        return take(padded, dim, torch.cat(positions).clamp_max(length))
 
     if inside:  # where each rank holds only a term of a replicated cotangent
         return shards([axis.rank])
@@ -101,10 +101,10 @@ def _unshard(x: Tensor, axis: Axis, dim: int, length: int, inside: bool) -> Tens
     chunk, position = x.shape[dim] // 2, torch.arange(length, device=x.device)
     index = position // chunk
     slot = torch.where(index < axis.size, 2 * index, 2 * (2 * axis.size - 1 - index) + 1)
-    return _take(whole, dim, slot * chunk + position % chunk)
+    return take(whole, dim, slot * chunk + position % chunk)
 
 
-def _take(x: Tensor, dim: int, index: Tensor) -> Tensor:
+def take(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """`index_select`, whose own backward fails on dynamic shapes under torch.func in torch 2.11."""
     where: list[slice | Tensor] = [*[slice(None)] * dim, index]
     return x[tuple(where)].contiguous()
