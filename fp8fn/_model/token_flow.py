@@ -112,6 +112,8 @@ class TokenFlow(TorchDispatchMode):
             return self._read(name, inputs[0], origin, kwargs)
         if name == "split_with_sizes" and self.routing and not any(args[1]):  # sizes that were read
             args = args[0], [args[0].shape[named["dim"]], *args[1][1:]], *args[2:]
+        if name == "index":  # a mask of rows selects them all
+            args = args[0], [i.long() if _is_row_mask(i) else i for i in args[1]]
         result = self._run(op, args, kwargs, inputs)
         outputs = _tensors([result])
         if not origin.fault and outputs and (deed := self._deed(op, name, named, inputs, outputs)):
@@ -168,8 +170,9 @@ class TokenFlow(TorchDispatchMode):
         ):
             return f"mixes tokens along the sequence, by {name}"
         is_known = _ELEMENTWISE.intersection(op.tags) or name in _BY_TOKEN or _DIMS & named.keys()
-        is_known = is_known and "attention" not in name  # which has dropout, and so the tag
-        return None if is_known else f"calls {name}, which is not known to work token by token"
+        if is_known and "attention" not in name:  # which has dropout, and so the tag
+            return None
+        return f"calls {name}, which is not known to work token by token"
 
     def _scrambles(self, x: Tensor, view: Tensor) -> bool:
         """Whether a reshape has put other elements in the tokens' place."""
@@ -203,6 +206,10 @@ def _worked_dims(name: str, named: dict[str, Any], x: Tensor, result: Tensor) ->
     dims = named[keys.pop()]
     dims = [dims] if isinstance(dims, int) else dims or range(x.ndim)
     return [dim % max(x.ndim, 1) for dim in dims]
+
+
+def _is_row_mask(index: Tensor | None) -> bool:
+    return index is not None and index.is_meta and index.dtype == torch.bool and index.ndim == 1
 
 
 def _is_number(x: Any) -> bool:

@@ -5,7 +5,6 @@ each attention's mask would have hidden. transformers builds no mask for the rin
 """
 
 import functools
-import inspect
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,22 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8fn._internals import check_on_device, has_hooks
+from fp8fn._internals import has_hooks
 from fp8fn._layers.attention import check_sinks, operands
 from fp8fn._model.context import Converted, mix_in
-from fp8fn._model.huggingface.adapters import base_model
 from fp8fn._model.huggingface.attention import unknown_option
 from fp8fn._model.huggingface.masks import Grouping, Ids
-from fp8fn._model.huggingface.modules import is_causal_lm
 from fp8fn._model.huggingface.sequence_plan import RingConfig, SequencePlan, set_implementation
 from fp8fn._model.huggingface.sequence_run import OPTIONS
-from fp8fn._model.places import Path, changed_at, tensors_in
+from fp8fn._model.places import Path, changed_at
 
 _IMPLEMENTATION = "fp8fn_ring"
-_TENSORS = {
-    *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids"),
-    *("labels", "shift_labels", "num_items_in_batch", "cache_position", "mm_token_type_ids"),
-}
 
 Places = tuple[tuple[Path, int], ...]  # tensors, each with its dim of tokens
 
@@ -70,8 +63,8 @@ class Shards:
                 return shard
         if x.shape[dim] != self.length:
             raise ValueError(
-                f"apply: on the axis 'cp', a block expects all {self.length} tokens in dim {dim} of "
-                f"a tensor of shape {list(x.shape)}. Every input must be of whole sequences."
+                f"apply: on the axis 'cp', a block expects all {self.length} tokens in dim {dim} "
+                f"of a tensor of shape {list(x.shape)}. Every input must be of whole sequences."
             )
         shard = self.transport.shard(x, dim, self.length)
         if remember:
@@ -92,7 +85,7 @@ class Shards:
 
 
 class Resharded(Converted):
-    """A block, which shards its arguments, or attention, which gathers them. Its result goes back."""
+    """A block, which shards its arguments, or attention, which gathers them."""
 
     fp8_places: tuple[
         Places, Places, bool
@@ -129,7 +122,7 @@ def open_attention(module: nn.Module, plan: SequencePlan) -> None:
     transformers.AttentionInterface.register(_IMPLEMENTATION, _attend)
     if plan.rings:
         set_implementation(module, _IMPLEMENTATION)
-    groupings = _groupings(plan)
+    groupings = groupings_of(plan)
     for name, ring in plan.rings.items():
         layer: Any = module.get_submodule(name)
         mix_in(layer, RingAttention, fp8_ring=ring, fp8_grouping=groupings.index(ring.grouping))
@@ -170,12 +163,13 @@ def _reshard(module: nn.Module, plan: SequencePlan, names: list[str], is_block: 
 def gathering_note(plan: SequencePlan) -> str:
     count = sum((name, "arguments") in plan.moves for name in plan.layout.gathered)
     return (
-        f"on the axis 'cp', {count} of {count + len(plan.rings)} attention modules gather the whole "
-        f"sequence, which saves them no time or memory. They cannot use the ring: {plan.no_ring}"
+        f"on the axis 'cp', {count} of {count + len(plan.rings)} attention modules gather the "
+        "whole sequence, which saves them no time or memory. They cannot use the ring: "
+        f"{plan.no_ring}"
     )
 
 
-def _groupings(plan: SequencePlan) -> list[Grouping]:
+def groupings_of(plan: SequencePlan) -> list[Grouping]:
     return list(dict.fromkeys(ring.grouping for ring in plan.rings.values()))
 
 
@@ -186,88 +180,15 @@ def first_input(args: Any, kwargs: Any) -> Tensor:
 
 def sequence_of(args: Any, kwargs: Any) -> Tensor:
     """An empty tensor that is as long as the first input: ids [..., length] or vectors."""
-    if _keeps_some_logits(kwargs):
+    if keeps_some_logits(kwargs):
         raise ValueError("apply: logits_to_keep cannot work while the tokens are cut over ranks.")
     x = first_input(args, kwargs)
     return x.new_empty((x.shape[-2 if x.is_floating_point() else -1], 0), dtype=torch.uint8)
 
 
-def _keeps_some_logits(kwargs: Any) -> bool:
+def keeps_some_logits(kwargs: Any) -> bool:
     keep = kwargs.get("logits_to_keep", 0)
     return not isinstance(keep, int) or keep != 0
-
-
-class WholeInputs:
-    """Checks the arguments of a model's calls, and makes each call's `Shards`."""
-
-    def __init__(self, module: Any, plan: SequencePlan, transport: Transport) -> None:
-        base = base_model(module)
-        self._transport, self._groupings, self._images = transport, _groupings(plan), plan.images
-        self.has_own_loss = not any(map(_calls_loss_function, module.modules()))
-        self._records = bool(getattr(base.config, "output_hidden_states", False))
-
-    def shards(self, args: Any, kwargs: Any) -> Shards:
-        if len(args) > 1:
-            raise ValueError("apply: on the axis 'cp', pass all but the tokens by keyword.")
-        if kwargs.get("use_cache") or _keeps_some_logits(kwargs):
-            raise ValueError("apply: use_cache and logits_to_keep cannot work on the axis 'cp'.")
-        for name, x in kwargs.items():
-            if name not in _TENSORS and (hasattr(x, "get_seq_length") or list(tensors_in(x))):
-                raise ValueError(f"apply: the axis 'cp' takes text alone, and cannot take {name}.")
-        tokens = first_input(args, kwargs)
-        (batch, length), mask = tokens.shape[:2], kwargs.get("attention_mask")
-        if mask is not None and (not isinstance(mask, Tensor) or mask.shape != (batch, length)):
-            raise ValueError(
-                f"apply: on the axis 'cp', attention_mask must be [{batch}, {length}], with 0 for "
-                "padding. To pack documents, start position_ids anew for each."
-            )
-        if self._images and (types := kwargs.get("token_type_ids")) is not None:
-            _check_no_images("token_type_ids", types)
-        if (types := kwargs.get("mm_token_type_ids")) is not None:
-            _check_no_images("mm_token_type_ids", types)
-        positions = kwargs.get("position_ids")
-        if positions is not None and positions.ndim != 2 and any(g.packs for g in self._groupings):
-            raise ValueError(f"apply: on the axis 'cp', position_ids must be [{batch}, {length}].")
-        ids = [grouping.ids(mask, positions, tokens) for grouping in self._groupings]
-        records = self._records or bool(kwargs.get("output_hidden_states"))
-        own = tuple([self._shard_ids(*pair, length) for pair in ids])
-        return Shards(self._transport, length, own, not records, [])
-
-    def _shard_ids(self, of_queries: Tensor | None, of_keys: Tensor | None, length: int) -> Ids:
-        if of_queries is None or of_keys is None:
-            return None, None
-        own = self._transport.shard(of_queries, 1, length)
-        return own, own if of_keys is of_queries else self._transport.shard(of_keys, 1, length)
-
-    def finished(self, result: Any, shards: Shards) -> Any:
-        """`result`, in which the hidden states that were recorded whole are shards too."""
-        shards.known.clear()
-        if states := getattr(result, "hidden_states", None):
-            size = result.logits.shape[1]
-
-            def own(index: int, x: Any) -> Any:
-                is_whole = x is not None and x.shape[-2] == shards.length
-                is_whole = is_whole and (size != shards.length or index == 0)
-                return shards.shard(-2, False, x) if is_whole else x
-
-            result.hidden_states = tuple([own(index, x) for index, x in enumerate(states)])
-        return result
-
-
-def _calls_loss_function(module: nn.Module) -> bool:
-    """Whether it hands its labels to the function that a mesh replaces."""
-    forwards = (
-        inspect.unwrap(vars(c)["forward"]) for c in type(module).__mro__ if "forward" in vars(c)
-    )
-    return is_causal_lm(module) and any("loss_function" in f.__code__.co_names for f in forwards)
-
-
-def _check_no_images(name: str, types: Tensor) -> None:
-    message = f"apply: {name} marks images, but the axis 'cp' takes text alone."
-    if torch.compiler.is_compiling() or not types.is_cpu:
-        check_on_device((types == 0).all(), message)
-    elif types.any():
-        raise ValueError(message)
 
 
 def _attend(
@@ -279,6 +200,7 @@ def _attend(
         raise ValueError(f"apply: this attention needs {name}, which the axis 'cp' lacks.")
     config, shards, causal = module.fp8_ring, module.fp8_context.shards, options.get("is_causal")
     causal = getattr(module, "is_causal", True) if causal is None else causal
+    causal = causal if config.causal is None else config.causal
     if config.warms:
         index = shards.shard(0, False, torch.arange(shards.length, device=query.device))
         steps = torch.floor((index.float() + 1) / module.floor_scale)
@@ -287,7 +209,7 @@ def _attend(
     cap, sinks = options.get("softcap") if config.caps else None, options.get("s_aux")
     check_sinks("apply", sinks, q)
     out = shards.transport.ring(
-        q, k, v, *shards.ids[module.fp8_grouping], causal if config.causal is None else config.causal,
-        config.window, options.get("scaling"), cap, sinks, length=shards.length,
+        q, k, v, *shards.ids[module.fp8_grouping], causal, config.window,
+        options.get("scaling"), cap, sinks, length=shards.length,
     )  # fmt: skip
     return out.transpose(1, 2).contiguous(), None

@@ -73,7 +73,7 @@ def plan_sequence(module: Any) -> SequencePlan:
     if not hasattr(base, "can_record_outputs") or find_head(base) is None:
         raise _refusal(module, "it is not a transformers causal language model")
     if not any(_block_lists(module, "")):
-        raise _refusal(module, "it has no blocks with attention, and mixes tokens in other ways")
+        raise _refusal(module, "it has no list of blocks that hold attention")
     with torch.inference_mode(False), torch.no_grad():
         probe, gathered, reason = _Probe(module), list[str](), None
         kinds = {name: type(module.get_submodule(name)) for name in probe.attention}
@@ -134,7 +134,7 @@ class _Probe:
             if experts_layout(owner):
                 owner.forward = _experts
             elif isinstance(owner, nn.Linear) and not owner.weight.is_floating_point():
-                owner.forward = nn.Linear(
+                vars(owner)["forward"] = nn.Linear(
                     owner.in_features, owner.out_features, device="meta"
                 ).forward
             if "gradient_checkpointing" in vars(owner):

@@ -17,6 +17,7 @@ from fp8fn._model.context import NO_INPUTS, Context, LayerInputs
 from fp8fn._model.huggingface import adapters, context_parallel
 from fp8fn._model.huggingface.loss import LossLabels, as_loss_function, has_loss_function
 from fp8fn._model.huggingface.modules import disable_cache
+from fp8fn._model.huggingface.sequence_inputs import WholeInputs
 from fp8fn._model.huggingface.sequence_plan import SequencePlan, plan_sequence
 from fp8fn._model.layer_table import Inputs
 from fp8fn._model.load import token_mask
@@ -193,7 +194,7 @@ class Parallelized(_Microbatched, Transformed):
         classes, scattered = (self._vocabulary or [ALONE])[0], self._plan.sequence_parallel
         balanced = bool(self._balanced)
         self._losses = MeshLosses(self._token_axes, self._cp, classes, balanced, scattered)
-        self._whole_inputs = self._sequence and context_parallel.WholeInputs(
+        self._whole_inputs = self._sequence and WholeInputs(
             module, self._sequence, transport(self._cp, fp8_ring)
         )
         for name, buffer in self.buffers.items():
