@@ -25,7 +25,7 @@ import fp8fn
 from benchmarks.tiny_models import VOCABULARY, build, causal_types
 from fp8fn.parallel import P, RankError, launch, make_mesh, parallelize, shard, shard_map, unshard
 
-AXES = ["dp", "tp", "cp"]
+AXES = ["dp", "tp", "cp", "pp"]
 TOLERANCE = 1e-3  # of a gradient's norm. Sums in another order give about 1e-6.
 SECONDS = 300  # for one type, after which its ranks are taken to hang
 DOC = Path(__file__).parents[1] / "docs" / "families.md"
@@ -60,6 +60,11 @@ def found(model: Any, own_loss: bool) -> Result:
         return model.cross_entropy(model.apply(params, state, input_ids=tokens).logits, labels)
 
     mesh, specs = model.mesh, (model.specs, P(), model.batch_spec, model.batch_spec)
+    if "pp" in mesh.mesh_dim_names:
+        tokens, labels = batch()
+        target = {"labels" if own_loss else "shift_labels": labels}
+        value, (grads, _) = model.value_and_grad(*model.init(), tokens, frozen=(), **target)
+        return value, unshard(grads, model.specs, mesh)
     step = fp8fn.value_and_grad(shard_map(loss, mesh, specs, P()))
     value, grads = step(*model.init(), *shard(batch(), model.batch_spec, mesh))
     return value, unshard(grads, model.specs, mesh)

@@ -42,9 +42,9 @@ def peak_bytes(f: Callable[[], Any]) -> int:
     return peak
 
 
-def join_fake_job(ranks: int) -> None:
-    """Be the first of `ranks` ranks whose collectives allocate their results and send nothing.
+def join_fake_job(ranks: int, rank: int = 0) -> None:
+    """Be one of `ranks` ranks whose collectives allocate their results and send nothing.
 
     `peak_bytes` needs that: it misses what gloo frees on threads of its own.
     """
-    torch.distributed.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+    torch.distributed.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())

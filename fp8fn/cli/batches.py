@@ -20,6 +20,11 @@ class Batch(NamedTuple):
         """Parts whose sizes differ by one at most."""
         return optree.tree_transpose_map(lambda x: list(x.tensor_split(parts)), self)  # type: ignore
 
+    @staticmethod
+    def joined(parts: list["Batch"]) -> "Batch":
+        """The inverse of `split`."""
+        return optree.tree_map(lambda *xs: torch.cat(xs), *parts)  # type: ignore
+
     def share(self, ranks: int, rank: int, device: str) -> "Batch":
         """A copy of one rank's sequences. A rank with none gets one whose labels do not count."""
         mine = self.split(ranks)[rank]

@@ -17,10 +17,10 @@ from fp8fn.cli.data.files import DataFile, expand_home
 
 Pairs = Iterable[tuple[str, Any]]
 
-_MESH = {"dp", "ep", "cp", "tp"}
+_MESH = {"pp", "dp", "ep", "cp", "tp"}
 # An option among the first replaces what a weaker source says about all of the second.
 _REPLACES = (({"steps", "epochs"}, {"steps", "epochs"}),)
-_REPLACES_IN_RUN = (*_REPLACES, (_MESH, {*_MESH, "fp8_ring"}))
+_REPLACES_IN_RUN = (*_REPLACES, (_MESH, {*_MESH, "fp8_ring", "stages"}))
 
 
 class TrainCommand(TyperCommand):

@@ -55,7 +55,8 @@ def estimate(
     ] = "h100",
     recipe: Annotated[str, Option(help=flags.RECIPE_HELP)] = "rowwise",
     batch_size: Annotated[
-        int | None, count("Sequences in a step, over all ranks.", "--dp times --ep")
+        int | None,
+        count("Sequences in a step, over all ranks.", "one for each microbatch and rank"),
     ] = None,
     seq_len: Annotated[
         int | None, count("Tokens in each sequence.", "8192, or the model's limit")
@@ -64,6 +65,9 @@ def estimate(
     ep: Annotated[int, count("Ranks that split the batch and the experts.")] = 1,
     tp: Annotated[int, count("Ranks that split each layer.")] = 1,
     cp: Annotated[int, count("Ranks that split each sequence.")] = 1,
+    pp: Annotated[int, count(flags.PP_HELP)] = 1,
+    stages: flags.Stages = None,
+    accumulate: Annotated[int, count("With --pp: the microbatches.", "--pp")] = 1,
     remat: flags.Remat = False,
     optimizer: flags.Optimizer = "adamw",
     dtype: Annotated[
@@ -83,13 +87,18 @@ def estimate(
     flags.check_recipes(recipe)
     stored = getattr(torch, dtype) if dtype else param_dtype(optimizer)
     source = models.LanguageModel(model, weightless(model, stored), None)
-    batch_size = batch_size or dp * ep
+    pipeline = flags.pipeline(pp, stages, accumulate)
+    if accumulate > 1 and not pipeline:
+        raise UserError("--accumulate needs --pp here. Without it, estimate one microbatch.")
+    parts = dp * ep * pipeline.get("microbatches", 1)
+    batch_size = batch_size or parts
     seq_len = seq_len or min(source.context or _SEQ_LEN, _SEQ_LEN)
     source.check_length(seq_len)
-    skip, mesh = source.head, {"dp": dp, "ep": ep, "cp": cp, "tp": tp}
+    skip, mesh = source.head, {"pp": pp} if pipeline else {}
+    mesh |= {"dp": dp, "ep": ep, "cp": cp, "tp": tp}
     try:
         if skip_small:
-            tokens = math.ceil(math.ceil(batch_size / (dp * ep)) * seq_len / cp)
+            tokens = math.ceil(math.ceil(batch_size / parts) * seq_len / cp)
             skip += costs.too_small(source.module, recipe, tokens=tokens, gpu=card, tp=tp)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fp8fn: ")  # the report names the kernels
@@ -103,6 +112,7 @@ def estimate(
                 remat=source.blocks if remat else (),
                 optimizer=optimizer,
                 **mesh,
+                **pipeline,
             )
     except (ValueError, TypeError, RuntimeError) as error:
         if skip_small and "would be converted" in str(error):
@@ -116,6 +126,8 @@ def estimate(
     experts = find_experts(source.module)
     axes = ", ".join(f"{axis}={n}" for axis, n in mesh.items() if experts or axis != "ep")
     say(f"GPUs: {math.prod(mesh.values())} x {card.name} ({axes})")
+    if pipeline:
+        say(f"Pipeline: {pipeline['microbatches']} microbatches. Figures are the slowest rank's.")
     say(f"Kernels: {found.kernels}")
     if experts:
         say("Experts: taken to get equal shares of the tokens. In bf16 they run as under none.")

@@ -10,7 +10,7 @@ from fp8fn import parallel
 from fp8fn.cli import UserError, as_user_error
 from fp8fn.cli.batches import IGNORED, Batch
 from fp8fn.cli.job import Job
-from fp8fn.cli.step import Training, autocast, for_compute, make_loss, my_share
+from fp8fn.cli.step import Training, autocast, for_compute, has_stages, make_loss, my_share
 from fp8fn.parallel import P, Parallelized
 
 _TEMPERATURE = 0.7
@@ -18,7 +18,8 @@ _TEMPERATURE = 0.7
 
 def _in_eval_mode(job: Job, trained: Parallelized, recipe: str) -> Parallelized:
     module, mesh = job.source.module, trained.mesh
-    model = parallel.parallelize(module, mesh, recipe, skip=job.skip, training=False)
+    options = {"skip": job.skip, "training": False} | job.options.pipeline
+    model = parallel.parallelize(module, mesh, recipe, **options)
     model.buffers.update(trained.buffers)
     return model
 
@@ -39,7 +40,9 @@ class Evaluator:
         """The mean over all held-out labels, taken a microbatch at a time."""
         options, model, weights = self._job.options, self._model, now.weights
         loss, total, count = make_loss(model, chunked=self.chunked), 0.0, 0
-        for part in self._job.batches.held_out(math.ceil(options.batch_size / options.accumulate)):
+        for part in self._job.batches.held_out(
+            math.ceil(options.batch_size / options.microbatches)
+        ):
             if part.counted:
                 mean, _ = loss(weights, now.state, now.biases, my_share(model, part))
                 total += float(mean) * part.counted
@@ -106,6 +109,8 @@ def _sees_second_token(model: Parallelized, now: Training, *, position: int, pac
 
     def loss(tokens: Tensor) -> float:
         batch = my_share(model, Batch(tokens, labels, positions))
+        if has_stages(model):
+            return float(unchunked(params | frozen, {}, {}, batch)[0])
         # Under vjp, so that a model that torch.func refuses is found out here.
         value, *_ = torch.func.vjp(lambda p: unchunked(p | frozen, {}, {}, batch)[0], params)
         return float(value)

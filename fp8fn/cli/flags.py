@@ -32,6 +32,15 @@ Optimizer = Annotated[
     ),
 ]
 Remat = Annotated[bool, Option("--remat", help="Recompute each block in backward.")]
+Stages = Annotated[
+    str | None,
+    Option(
+        help="With --pp: the number of stages, or the blocks in each, as in 7,9,9,7. Several on "
+        "each rank are interleaved.",
+        show_default="one on each rank",
+    ),
+]
+PP_HELP = "Ranks that split the blocks, as a pipeline."
 
 
 def count(help: str, default: str | bool = True) -> Any:
@@ -59,6 +68,25 @@ def model_option(also: str = "") -> Any:
 def names_config(model: str) -> bool:
     """Whether --model is the config of a new model. A folder always stands for its weights."""
     return model.endswith(".json") and not Path(model).is_dir()
+
+
+def pipeline(pp: int, stages: str | None, accumulate: int) -> dict[str, Any]:
+    """The options of `parallelize` for these flags."""
+    if pp == 1:
+        if stages is not None:
+            raise UserError("--stages needs --pp of 2 or more.")
+        return {}
+    parts = str(pp if stages is None else stages).split(",")
+    if not all(part.strip().isdecimal() and int(part) for part in parts):
+        raise UserError(f"--stages is a positive number, or several with commas, not {stages!r}.")
+    sizes, microbatches = list(map(int, parts)), pp if accumulate == 1 else accumulate
+    number = len(sizes) if sizes[1:] else sizes[0]
+    if number % pp:
+        raise UserError(f"--stages gives {number} stages, which is no multiple of --pp {pp}.")
+    if microbatches % pp if number > pp else microbatches < pp:
+        rule = "a multiple of" if number > pp else "at least"
+        raise UserError(f"with {number} stages, --accumulate must be {rule} --pp {pp}.")
+    return {"stages": sizes if sizes[1:] else number, "microbatches": microbatches}
 
 
 def check_recipes(*names: str) -> None:

@@ -42,7 +42,8 @@ class Job:
                 f"--ep shards stacked experts, and {self.source.name} has none. Use --dp."
             )
         with as_user_error(f"the mesh does not fit {self.source.name}. "):
-            parallel.check_mesh(self.source.module, plan=None, **options.mesh)
+            stages = options.pipeline.get("stages")
+            parallel.check_mesh(self.source.module, plan=None, stages=stages, **options.mesh)
         settings = {name: getattr(options, name) for name in DATA_FLAGS}
         self.batches = load_batches(
             self.source,

@@ -85,11 +85,13 @@ class Options:
     seed: Annotated[int, flags.seed_option("Seeds new weights, batches and dropout.")] = 0
     compile: Annotated[bool, _switch("compile", "Compile the model's blocks.")] = False
     remat: Annotated[bool, _switch("remat", "Recompute each block in backward.")] = False
-    accumulate: Annotated[int, count("Microbatches to split each batch into.")] = 1
+    accumulate: Annotated[int, count("Microbatches to split each batch into.", "1, or --pp")] = 1
     dp: Annotated[int | None, count("Ranks that split the batch and the parameters.", "1")] = None
     ep: Annotated[int, count("Ranks that split the batch and the experts.")] = 1
     tp: Annotated[int, count("Ranks that split each layer.")] = 1
     cp: Annotated[int, count("Ranks that split each sequence.")] = 1
+    pp: Annotated[int, count(flags.PP_HELP)] = 1
+    stages: flags.Stages = None
     fp8_ring: Annotated[bool, _switch("fp8-ring", "With --cp, send keys and values in FP8.")] = (
         False
     )
@@ -117,9 +119,19 @@ class Options:
     @property
     def mesh(self) -> dict[str, int]:
         """The sizes of the axes. Under torchrun, "dp" by default takes the ranks that are left."""
-        left = int(os.environ.get("WORLD_SIZE", "1")) // (self.ep * self.cp * self.tp)
+        left = int(os.environ.get("WORLD_SIZE", "1")) // (self.pp * self.ep * self.cp * self.tp)
         experts = {"ep": self.ep} if self.ep > 1 else {}
-        return {"dp": self.dp or max(left, 1), **experts, "cp": self.cp, "tp": self.tp}
+        stages = {"pp": self.pp} if self.pp > 1 else {}
+        return {**stages, "dp": self.dp or max(left, 1), **experts, "cp": self.cp, "tp": self.tp}
+
+    @property
+    def pipeline(self) -> dict[str, Any]:
+        """What `parallelize` needs to know of the stages."""
+        return flags.pipeline(self.pp, self.stages, self.accumulate)
+
+    @property
+    def microbatches(self) -> int:
+        return self.pipeline.get("microbatches", self.accumulate)
 
     def stored(self) -> dict[str, Any]:
         """What the run's folder keeps, as JSON that means the same in any working directory."""
@@ -159,10 +171,11 @@ class Options:
             raise UserError(
                 f"{mesh} needs {ranks} ranks, but the job has {os.environ['WORLD_SIZE']}."
             )
-        if (parts := self.accumulate * dp * self.ep) > self.batch_size:
+        if (parts := self.microbatches * dp * self.ep) > self.batch_size:
             axes = f"--dp {dp}" + f" --ep {self.ep}" * (self.ep > 1)
+            flag = "--accumulate" if self.microbatches == self.accumulate else "--pp"
             raise UserError(
-                f"--accumulate {self.accumulate} and {axes} split each batch into {parts} parts, "
+                f"{flag} {self.microbatches} and {axes} split each batch into {parts} parts, "
                 f"but --batch-size is only {self.batch_size}."
             )
         if self.fp8_ring and self.cp == 1:

@@ -53,6 +53,10 @@ def specs_of(model: Parallelized, params: Mapping[str, Any]) -> dict[str, P]:
     return {name: model.specs[name] for name in params}
 
 
+def has_stages(model: Parallelized) -> bool:
+    return "pp" in (model.mesh.mesh_dim_names or ())
+
+
 def my_share(model: Parallelized, batch: Batch) -> Batch:
     """This rank's sequences of a batch that every rank has."""
     mesh, ranks, rank = model.mesh, 1, 0
@@ -135,8 +139,33 @@ class Step:
 
     def _gradients(self, now: Training, batch: Batch) -> tuple[Tensors, Any, Any, Tensors]:
         """The losses and the norm, the gradients, the observations, and each expert's tokens."""
+        run = self._through_stages if has_stages(self.model) else self._one_by_one
+        losses, grads, observed, counts = run(now, batch.split(self.accumulate))
+        norm = parallel.global_norm(grads, specs_of(self.model, grads), self.model.mesh)
+        return {"loss": losses["loss"], "grad_norm": norm} | losses, grads, observed, counts
+
+    def _through_stages(
+        self, now: Training, parts: list[Batch]
+    ) -> tuple[Tensors, Any, Any, Tensors]:
+        """The model splits this rank's rows into the same parts again."""
+        model, mine = self.model, Batch.joined([my_share(self.model, part) for part in parts])
+        with autocast(mine.tokens):
+            (loss, load), (grads, observed) = model.value_and_grad(
+                *(now.weights, now.state, mine.tokens),
+                shift_labels=mine.labels,
+                frozen=now.frozen,
+                buffers=model.buffers | dict(now.biases),
+                with_load=True,
+                load_mask=mine.in_use if balancing.has_routers(model) else None,
+                balance_microbatches=True,
+                **mine.options,
+            )
+        term = {"balancing_loss": load.loss} if balancing.has_loss(model) else {}
+        return {"loss": loss} | term, grads, observed, load.counts
+
+    def _one_by_one(self, now: Training, parts: list[Batch]) -> tuple[Tensors, Any, Any, Tensors]:
         model, params = self.model, for_compute(now.params)
-        loss_of, parts = make_loss(model, chunked=self.chunked), batch.split(self.accumulate)
+        loss_of = make_loss(model, chunked=self.chunked)
         casts = model.cast_weights(params | dict(now.frozen), now.state) if len(parts) > 1 else ()
         counts: Tensors = {}
 
@@ -155,5 +184,4 @@ class Step:
 
         weights = [part.counted for part in parts]
         losses, (grads, observed) = optim.accumulate(of_part, parts, weights=weights)
-        norm = parallel.global_norm(grads, specs_of(model, grads), model.mesh)
-        return {"loss": losses["loss"], "grad_norm": norm} | losses, grads, observed, counts
+        return losses, grads, observed, counts

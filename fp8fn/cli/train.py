@@ -53,6 +53,7 @@ def _run_rank(job: Job, mesh: DeviceMesh, stop: Stop) -> int:
             compile=source.blocks if options.compile else (),
             fp8_ring=options.fp8_ring,
             training=True,
+            **options.pipeline,
         )
     specs = specs_of(model, resume.trained_like(job))
     optimizer = preset(
@@ -82,7 +83,7 @@ def _run_rank(job: Job, mesh: DeviceMesh, stop: Stop) -> int:
         if options.tensorboard:
             log.open_tensorboard(done)
         evaluator = evaluate.Evaluator(job, model, now)
-        step = Step(model, optimizer, options.accumulate, evaluator.chunked)
+        step = Step(model, optimizer, options.microbatches, evaluator.chunked)
         loop = Loop(job, step, evaluator, folder, log, health, now, done)
         with stop.catching():
             signal = loop.run(stop)

@@ -28,13 +28,15 @@ from fp8fn._model.transform import Transformed, transform
 from fp8fn._names import join_name
 from fp8fn._recipe import Recipe, quantizes, resolve
 from fp8fn._state import update_state
-from fp8fn.costs import _depth
+from fp8fn.costs import _depth, _pipeline
 from fp8fn.costs._gpus import GPU, resolve_gpu, target_for
 from fp8fn.costs._layers import check_counts, too_small
 from fp8fn.costs._trace import Cost, Trace, record
 from fp8fn.kernels import targets
 from fp8fn.optim._presets import preset
 from fp8fn.parallel import P, Parallelized
+from fp8fn.parallel._pipeline.model import Pipelined
+from fp8fn.parallel._pipeline.stages import Stages, check_options
 
 _ATTENTION = "fp8fn_traced"
 _LR = 1e-3  # any rate costs the same
@@ -79,6 +81,9 @@ def estimate(
     ep: int = 1,
     cp: int = 1,
     tp: int = 1,
+    pp: int = 1,
+    microbatches: int | None = None,
+    stages: Stages = None,
     skip: Globs = (),
     remat: Globs = (),
     optimizer: str = "adamw",
@@ -92,6 +97,9 @@ def estimate(
 
     Experts are taken to get equal shares of the tokens. `ep` shards them, and the batch with `dp`.
 
+    With `pp`, `microbatches` and `stages` are those of `parallelize`. A cost is then that of the
+    slowest rank, with the largest peak of any, and its `times` have the "bubble".
+
     A mesh is traced in a fake process group, so this process must not be in a real one.
     """
     if not isinstance(module, nn.Module) or not is_causal_lm(module):
@@ -100,9 +108,15 @@ def estimate(
             f"{type(module).__name__}. For another, pass its step to fp8fn.costs.trace."
         )
     sizes = {"dp": dp, "ep": ep, "cp": cp, "tp": tp}
-    check_counts("estimate", batch_size=batch_size, seq_len=seq_len, **sizes)
-    if batch_size < dp * ep:
-        ranks = f"dp={dp}" + f" times ep={ep}" * (ep > 1)
+    check_counts("estimate", batch_size=batch_size, seq_len=seq_len, pp=pp, **sizes)
+    check_options(pp, stages, microbatches)
+    if pp == 1 and (microbatches or 1) > 1:
+        raise ValueError("estimate: microbatches needs pp. Without it, estimate one of them.")
+    count = microbatches or pp
+    if batch_size < dp * ep * count:
+        ranks = (
+            f"dp={dp}" + f" times ep={ep}" * (ep > 1) + f" times {count} microbatches" * (pp > 1)
+        )
         raise ValueError(f"estimate: a batch_size of {batch_size} leaves some of {ranks} nothing.")
     recipe, gpu = resolve(recipe), resolve_gpu(gpu)
     parallel.check_mesh(module, plan=None, **sizes)
@@ -111,36 +125,60 @@ def estimate(
     if optimizer == "muon" and math.prod(sizes.values()) > 1:
         blocks = None  # ranks share out the matrices of all blocks, so the cost is not linear
     copy = _traceable(module)
-    tokens = torch.empty(-(-batch_size // (dp * ep)), seq_len, dtype=torch.long, device="meta")
+    tokens = torch.empty(
+        -(-batch_size // (dp * ep * count)), seq_len, dtype=torch.long, device="meta"
+    )
 
-    def cost(mesh: Any, recipe: Recipe, *, chunked: bool) -> Cost:
+    def build(mesh: Any, recipe: Recipe, **options: Any) -> Transformed:
+        names = dict(copy.named_modules())
+        options["skip"] = [name for name in chosen.left_out if name in names]
+        options["remat"] = [name for name in chosen.recomputed if name in names]
+        if mesh is None:
+            return transform(copy, recipe, training=True, **options)
+        return parallel.parallelize(copy, mesh, recipe, training=True, **options)
+
+    def cost(recipe: Recipe, *, chunked: bool) -> Cost:
         def step() -> Trace:
-            names = dict(copy.named_modules())
-            options: dict[str, Any] = {
-                "skip": [name for name in chosen.left_out if name in names],
-                "remat": [name for name in chosen.recomputed if name in names],
-            }
-            if mesh is None:
-                model = transform(copy, recipe, training=True, **options)
-            else:
-                model = parallel.parallelize(copy, mesh, recipe, training=True, **options)
+            model = build(mesh, recipe)
             if chunked:
                 with contextlib.suppress(NotImplementedError):  # it needs all its logits
                     return _record_step(model, copy, optimizer, tokens, gpu, chunked=True)
             return _record_step(model, copy, optimizer, tokens, gpu, chunked=False)
 
-        found = _depth.cost_of_step(step, copy, blocks, gpu)
-        # Launches run ahead of the GPU, so the host costs only what it takes beyond the GPU's time.
-        host = max(found.kernels * gpu.host_latency - found.seconds, 0.0)
-        return dataclasses.replace(found, times=found.times | {"host": host})
+        with _fake_mesh(sizes) as mesh:
+            return _with_host(_depth.cost_of_step(step, copy, blocks, gpu), gpu)
 
-    with _fake_mesh(sizes) as mesh, _masks_as_when_compiled():
-        fp8, bf16 = cost(mesh, recipe, chunked=True), cost(mesh, resolve("none"), chunked=False)
+    def cost_in_stages(recipe: Recipe, *, chunked: bool) -> Cost:
+        costs, ranks, pipeline = [], [0], None
+        while ranks:
+            rank = ranks.pop()
+            with _fake_mesh({"pp": pp} | sizes, rank * math.prod(sizes.values())) as mesh:
+                model: Any = build(mesh, recipe, stages=stages, microbatches=count)
+                if pipeline is None:
+                    pipeline = _pipeline.Pipeline(pp, model._stages, count)
+                    ranks = pipeline.telling_ranks(copy)[1:]
+                graph = _record_step(model, copy, optimizer, tokens, gpu, chunked=chunked)
+            found, seconds = _pipeline.cost_of_rank(
+                graph, model._schedule.sent, pipeline, rank, gpu
+            )
+            costs.append((_with_host(found, gpu), seconds))
+        assert pipeline is not None
+        return _pipeline.cost_of_step(costs, pipeline)
+
+    predict = cost if pp == 1 else cost_in_stages
+    with _masks_as_when_compiled():
+        fp8, bf16 = predict(recipe, chunked=True), predict(resolve("none"), chunked=False)
     with targets.assume(target_for(gpu)):
         kernels = describe_kernels(recipe, "meta")
     small = too_small(module, recipe, tokens=-(-tokens.numel() // cp), gpu=gpu, tp=tp)
     small = [name for name in small if name not in chosen.left_out]
     return Estimate(gpu=gpu, kernels=kernels, fp8=fp8, bf16=bf16, too_small=tuple(small))
+
+
+def _with_host(cost: Cost, gpu: GPU) -> Cost:
+    """Launches run ahead of the GPU, so the host costs only what it takes beyond the GPU's time."""
+    host = max(cost.kernels * gpu.host_latency - cost.seconds, 0.0)
+    return dataclasses.replace(cost, times=cost.times | {"host": host})
 
 
 def _traceable(module: Any) -> Any:
@@ -180,8 +218,8 @@ def _masks_as_when_compiled() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _fake_mesh(sizes: dict[str, int]) -> Iterator[Any]:
-    """The mesh as its first rank sees it, or None if that is the only one."""
+def _fake_mesh(sizes: dict[str, int], rank: int = 0) -> Iterator[Any]:
+    """The mesh as this rank sees it, or None if that is the only one."""
     ranks = math.prod(sizes.values())
     if ranks == 1:
         yield None
@@ -192,7 +230,7 @@ def _fake_mesh(sizes: dict[str, int]) -> Iterator[Any]:
             "already. Call estimate before make_mesh, or in another process."
         )
     hook = sys.excepthook  # which torch replaces with one that names the rank
-    dist.init_process_group("fake", rank=0, world_size=ranks, store=fake_store())
+    dist.init_process_group("fake", rank=rank, world_size=ranks, store=fake_store())
     try:
         yield parallel.make_mesh(**sizes)
     finally:
@@ -223,8 +261,11 @@ def _record_step(
     stacks = [one for one in model._table.held.values() if one.part is not None]
     masters |= {one.key for one in stacks if quantizes(one.recipe)}
 
+    def narrowed(params: Tensors) -> Tensors:
+        return {n: p if n in masters else p.bfloat16() for n, p in (params | frozen).items()}
+
     def loss(params: Tensors, state: Any, tokens: Tensor) -> Tensor:
-        params = {n: p if n in masters else p.bfloat16() for n, p in (params | frozen).items()}
+        params = narrowed(params)
         if chunked:
             return model.loss(params, state, tokens, labels=tokens, use_cache=False)
         return model.apply(params, state, tokens, labels=tokens, use_cache=False).loss
@@ -236,10 +277,15 @@ def _record_step(
         mapped = parallel.shard_map(loss, model.mesh, (specs, P(), model.batch_spec), P())
         norm_of = functools.partial(parallel.global_norm, specs=specs, mesh=model.mesh)
 
+    gradients = value_and_grad(mapped, (0, 1))
+    if isinstance(model, Pipelined):
+        gradients = _pipeline.two_microbatches(model, narrowed, chunked=chunked)
+
     def step(params: Tensors, state: Any, opt_state: Any, tokens: Tensor) -> Any:
-        value, (grads, observed) = value_and_grad(mapped, (0, 1))(params, state, tokens)
+        value, (grads, observed) = gradients(params, state, tokens)
         factor = optim.clip_factor(norm_of(grads), 1.0)
         updated = optimizer.update(params, grads, opt_state, grad_factor=factor, donate=True)
-        return value, updated, update_state(state, observed)
+        marks = vars(model)["_schedule"].marks if isinstance(model, Pipelined) else ()
+        return value, updated, update_state(state, observed), marks
 
     return record(step, (params, state, opt_state, tokens), gpu)

@@ -29,7 +29,8 @@ class Cost:
         wire: the bytes that are sent to other ranks.
         kernels: how many are launched.
         times: the seconds for "matmuls", "attention", "other kernels" and "waiting" for the wire.
-            Those of an `Estimate` also have "host", for as long as the GPU waits for launches.
+            Those of an `Estimate` also have "host", for as long as the GPU waits for launches,
+            and in a pipeline "bubble", for as long as it waits for the other stages.
     """
 
     flops: int

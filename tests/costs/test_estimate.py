@@ -213,3 +213,20 @@ def test_command_says_what_does_not_fit():
 )
 def test_command_refuses_mistakes(flags, message):
     assert_refused(command("estimate", "--model", "llama-2-7b", *flags), message)
+
+
+@pytest.mark.slow
+def test_pipeline_counts_the_slowest_stage_and_its_bubble():
+    module, sizes = llama(4), {"batch_size": 6, "seq_len": 128, "skip": "lm_head"}
+    alone = costs.estimate(module, **sizes | {"batch_size": 1}).fp8
+    plain, looped = (
+        costs.estimate(module, pp=2, microbatches=6, stages=stages, **sizes).fp8
+        for stages in (2, 4)
+    )
+    assert plain.fp8_flops == looped.fp8_flops == 6 * 6 * 128 * 2 * MATRICES
+    hidden = 128 * WIDTH * 2  # bytes, which a rank sends once, and with two stages three times
+    assert (plain.wire, looped.wire) == pytest.approx((6 * hidden, 18 * hidden), abs=100)
+    for cost, stages in ((plain, 1), (looped, 2)):
+        work = cost.seconds - cost.times["bubble"]  # with the update, which has no bubble
+        assert 0.7 < cost.times["bubble"] / work * (6 * stages) < 1
+        assert 0.5 < cost.peak_memory / alone.peak_memory < 0.8

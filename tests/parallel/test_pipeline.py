@@ -217,7 +217,7 @@ def test_misuse_is_refused_on_every_rank(mesh):
     with pytest.raises(ValueError, match="but not pixel_values"):
         model.value_and_grad(params, state, tokens, labels=labels, pixel_values=torch.ones(4, 3))
     module.loss_function = lambda logits, **_: logits.square().mean()
-    with pytest.raises(NotImplementedError, match="loss of its own kind"):
+    with pytest.raises(NotImplementedError, match="own loss is no plain cross-entropy"):
         parallelize(module, mesh, "none").value_and_grad(params, state, tokens, labels=labels)
 
 

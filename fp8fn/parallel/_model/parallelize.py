@@ -114,12 +114,15 @@ def parallelize(
     return Pipelined(*options, stages=stages)
 
 
-def check_mesh(module: nn.Module, *, plan: Mapping[str, str] | None = None, **sizes: int) -> None:
+def check_mesh(
+    module: nn.Module, *, plan: Mapping[str, str] | None = None, stages: Stages = None, **sizes: int
+) -> None:
     """Raise if the module or the plan does not fit a mesh of these sizes. It needs no ranks."""
     assignment, _ = _assign(module, plan, sizes, 0)
     arrangement.specs_of(module, assignment, sizes.get("dp", 1), sizes.get("ep", 1))
+    check_options(sizes.get("pp", 1), stages, None)
     if sizes.get("pp", 1) > 1:
-        cut(module, probe(module, None), sizes["pp"], None)
+        cut(module, probe(module, None), sizes["pp"], stages)
 
 
 def _assign(

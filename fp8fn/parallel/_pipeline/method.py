@@ -158,8 +158,8 @@ class _Microbatched(Transformed):
             )
         if self._shift is None:
             raise NotImplementedError(
-                f"{where}: this model has a loss of its own kind, which cannot be put together "
-                "from stages or microbatches. For the cross-entropy, pass shift_labels=."
+                f"{where}: this model's own loss is no plain cross-entropy, so it cannot be put "
+                "together from stages or microbatches. For that, pass shift_labels=."
             )
         return batch._replace(kwargs=kwargs, labels=shifted(ids, self._shift, IGNORED))
 
