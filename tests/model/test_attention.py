@@ -23,6 +23,14 @@ PACKED = {"position_ids": POSITIONS, "use_cache": False}
 CALLS = [{}, PADDED, PACKED, {"position_ids": POSITIONS}, PADDED | PACKED]
 WINDOW = {"sliding_window": 3, "use_sliding_window": True}
 MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "v_head_dim": 4}
+LATENT |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 4, "first_k_dense_replace": 2}
+SPECIAL = {
+    "Gemma2": MIXED | {"attn_logit_softcapping": 0.5, "attn_implementation": "eager"},
+    "GptOss": MIXED,
+    "DeepseekV2": LATENT,
+    "DeepseekV3": LATENT,
+}
 
 
 def assert_like_the_module(module, calls, *, routed, tolerance=2e-5, **options):
@@ -39,11 +47,24 @@ def assert_like_the_module(module, calls, *, routed, tolerance=2e-5, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", attention.FAMILIES)
+@pytest.mark.parametrize("family", [x for x in attention.FAMILIES if x not in SPECIAL])
 def test_each_family_gives_its_own_logits(family):
     with torch.no_grad():
         for options in WINDOW, MIXED:
             assert_like_the_module(tiny(family, **options), CALLS, routed=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", SPECIAL)
+def test_caps_sinks_and_latent_attention_give_their_own_logits(family):
+    module = tiny(family, **SPECIAL[family])
+    calls = [x for x in CALLS if family != "Gemma2" or "attention_mask" not in x]
+    assert_like_the_module(module, calls, routed=True)
+    if family == "Gemma2":
+        assert_like_the_module(module, [PADDED, {"output_attentions": True}], routed=False)
+        for block in module.train().model.layers:
+            block.self_attn.attention_dropout = 0.5
+        assert_like_the_module(module, [PACKED], routed=False)
 
 
 def test_a_window_is_that_of_the_mask_where_the_layer_names_another():
@@ -124,9 +145,6 @@ def test_calls_that_ids_cannot_describe_are_left_alone():
     )
 
 
-LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "v_head_dim": 4}
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "options"),
@@ -136,11 +154,8 @@ LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "v_head
         ("Llama", {"is_causal": False}),
         ("GPT2", {}),  # whose attention has dropout
         ("GPT2", {"attn_pdrop": 0.0, "add_cross_attention": True}),
-        ("Gemma2", WINDOW),
         ("Gemma3Text", {"use_bidirectional_attention": True}),
-        ("GptOss", WINDOW),
         ("Llama4Text", {"attention_chunk_size": 4, "intermediate_size_mlp": 8}),
-        ("DeepseekV3", LATENT | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 4}),
         ("OPT", {"ffn_dim": 8}),
         ("Bloom", {}),
         ("Bert", {}),

@@ -39,7 +39,9 @@ def own_loss_and_grads(module, tokens, labels, **options):
     """From the module's own autograd, with no fp8fn."""
     loss = module(tokens, labels=labels, **options).loss
     names, params = zip(*module.named_parameters(), strict=True)
-    return loss.detach(), dict(zip(names, torch.autograd.grad(loss, params), strict=True))
+    return loss.detach(), dict(
+        zip(names, torch.autograd.grad(loss, params, materialize_grads=True), strict=True)
+    )
 
 
 def mapped_loss(model, check=True):

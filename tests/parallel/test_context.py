@@ -146,6 +146,7 @@ def assert_like_one_process_on_any_input(module, mesh, **options):
     [
         ("gemma2", {"attn_logit_softcapping": 0.5, "attn_implementation": "eager"}),
         slow("gpt_oss", {}),
+        slow("gemma3", {}),  # with a vision tower
         slow("deepseek_v3", {}),
         slow("llama4_text", WARM),
         slow("opt", {"enable_bias": False}),  # that of the keys has a gradient of zero
@@ -158,7 +159,7 @@ def assert_like_one_process_on_any_input(module, mesh, **options):
 def test_caps_sinks_chunks_and_positions_go_through_the_ring(mesh, family, options):
     module = build(family, **options)
     with Traffic() as traffic:
-        assert_like_one_process_on_any_input(module, mesh, remat="*.layers.?")
+        assert_like_one_process_on_any_input(module, mesh, remat="*.layers.[01]")
     assert traffic.of("all_to_all")
 
 

@@ -2,20 +2,26 @@
 
 A hook on the decoder turns its padding mask or its positions into ids, once for each call. They
 travel to the layers as a keyword argument, beside an empty 4-D mask that transformers hands on as
-it is. Any call that the ids cannot describe goes the way it would under "sdpa".
+it is. Any call that the ids cannot describe goes the way it would have gone.
 """
 
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fp8fn._internals import flash_is_enabled, has_keyword_hooks, sees_arguments
+from fp8fn._internals import flash_is_enabled, has_hooks, has_keyword_hooks, sees_arguments
 from fp8fn._layers.attention import attend, operands
-from fp8fn._model.huggingface.families import ALL_LAYERS_SLIDE, FAMILIES, LAYER_TYPES_SLIDE
+from fp8fn._model.huggingface.families import (
+    ALL_LAYERS_SLIDE,
+    EAGER_FAMILIES,
+    FAMILIES,
+    LAYER_TYPES_SLIDE,
+)
 from fp8fn._model.selection import Selected
 
-_IMPLEMENTATION = "fp8fn"
+_IMPLEMENTATIONS = {"sdpa": "fp8fn", "eager": "fp8fn_eager"}  # ours, by the one that it replaces
 _IDS = "fp8fn_ids"  # the keyword: the ids of the queries and of the keys, or two of None
 
 # What models hand to their attention function without it changing the result.
@@ -25,6 +31,7 @@ HARMLESS = {
 }
 _INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "token_type_ids"}
 _OPTIONS = {"dropout", "scaling", "sliding_window", "is_causal"}
+_EAGER_OPTIONS = _OPTIONS | {"softcap", "s_aux"}
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
@@ -50,7 +57,7 @@ def documents_of(positions: Tensor, batch: int) -> Tensor:
 def match_decoder(decoder: Any, selected: Selected) -> dict[nn.Module, bool] | None:
     """For each of its attention layers, whether the config's `sliding_window` applies."""
     family = type(decoder).__name__.removesuffix("Model")
-    if family not in FAMILIES or not _is_original(decoder) or not _can_route(decoder):
+    if family not in FAMILIES or not _is_original(decoder) or not _can_route(decoder, family):
         return None
     config, slides = decoder.config, dict[nn.Module, bool]()
     for index, (_, (layer,)) in enumerate(_blocks(decoder)):
@@ -65,17 +72,22 @@ def match_decoder(decoder: Any, selected: Selected) -> dict[nn.Module, bool] | N
 def convert_decoder(decoder: Any, slides: dict[nn.Module, bool]) -> None:
     for layer, this in slides.items():
         vars(layer)["fp8_slides"] = this
+        if decoder.config._attn_implementation == "eager":
+            home = next(c for c in type(layer).__mro__ if c.__module__.startswith("transformers."))
+            vars(layer)["fp8_eager"] = sys.modules[home.__module__].eager_attention_forward
     decoder.register_forward_pre_hook(_DescribeMask(), with_kwargs=True)
-    decoder.config._attn_implementation = _IMPLEMENTATION
+    decoder.config._attn_implementation = _IMPLEMENTATIONS[decoder.config._attn_implementation]
 
 
-def _can_route(decoder: Any) -> bool:
-    """Whether it is causal and under transformers' "sdpa", and no other code sees its mask."""
+def _can_route(decoder: Any, family: str) -> bool:
+    """Whether it is causal, its attention is transformers' own, and no other code sees its mask."""
     import transformers
 
     config, sdpa = decoder.config, transformers.AttentionInterface()["sdpa"]
+    is_eager = config._attn_implementation == "eager" and family in EAGER_FAMILIES
     if (
-        config._attn_implementation != "sdpa"
+        not (is_eager or config._attn_implementation == "sdpa")
+        or (is_eager and config.output_attentions)
         or not sdpa.__module__.startswith("transformers.")
         or other_layer_types(config)
         or has_keyword_hooks(decoder)
@@ -89,6 +101,7 @@ def _can_route(decoder: Any) -> bool:
         and layers[0].is_causal
         and all(_is_original(x) and not sees_arguments(x) for x in (block, *layers))
         and layers[0].config is config
+        and not (is_eager and has_hooks(layers[0]))  # which may read the probabilities
         for block, layers in _blocks(decoder)
     )
 
@@ -109,10 +122,11 @@ class _DescribeMask:
 
     def __init__(self) -> None:
         import transformers
-        from transformers.masking_utils import sdpa_mask
+        from transformers.masking_utils import eager_mask, sdpa_mask
 
-        transformers.AttentionInterface.register(_IMPLEMENTATION, _attend)
-        transformers.AttentionMaskInterface.register(_IMPLEMENTATION, sdpa_mask)
+        for name, mask in zip(_IMPLEMENTATIONS.values(), (sdpa_mask, eager_mask), strict=True):
+            transformers.AttentionInterface.register(name, _attend)
+            transformers.AttentionMaskInterface.register(name, mask)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()
@@ -127,7 +141,7 @@ def _in_place_of_a_mask(decoder: Any, args: Any, kwargs: dict[str, Any]) -> dict
     x, ndim = (kwargs.get("inputs_embeds"), 3) if tokens is None else (tokens, 2)
     dropout = getattr(config, "attention_dropout", 0) or getattr(config, "attn_pdrop", 0)
     if (
-        config._attn_implementation != _IMPLEMENTATION  # a ring has taken over
+        config._attn_implementation not in _IMPLEMENTATIONS.values()  # a ring has taken over
         or len(args) > 1
         or not (isinstance(x, Tensor) and x.ndim == ndim and x.numel())
         or kwargs.get("is_causal") is not None
@@ -144,6 +158,10 @@ def _in_place_of_a_mask(decoder: Any, args: Any, kwargs: dict[str, Any]) -> dict
     if mask is not None:
         if not isinstance(mask, Tensor) or mask.shape != (batch, length):
             return {}
+        # Under "eager", padding that sees nothing takes the mean of all values, unless it has sinks.
+        is_eager = config._attn_implementation == _IMPLEMENTATIONS["eager"]
+        if is_eager and not hasattr(decoder.layers[0].self_attn, "sinks"):
+            return {}
         # Padding is unseen, but sees the tokens before it, and its logits may count in the loss.
         key_ids = (mask.to(x.device) != 0).int() - 1
         ids = torch.zeros_like(key_ids), key_ids
@@ -159,25 +177,31 @@ def _attend(
 ) -> Any:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward as sdpa
 
+    eager = getattr(module, "fp8_eager", None)
     if _IDS not in options:
-        return sdpa(module, q, k, v, attention_mask, **options)
+        return (eager or sdpa)(module, q, k, v, attention_mask, **options)
     query_ids, key_ids = options.pop(_IDS)
     window, scale = (
         module.config.sliding_window if module.fp8_slides else None,
         options.get("scaling"),
     )
-    if query_ids is None and (window is None or window >= q.shape[2]):
+    stores_scores = eager is not None or (q.is_cpu and k.shape != v.shape)
+    if query_ids is None and (window is None or window >= q.shape[2]) and not stores_scores:
         return sdpa(module, q, k, v, None, **options)  # the call that `attention` makes on a GPU
     if (
         options.get("dropout")
-        or unknown_option(options, HARMLESS | _INPUTS | _OPTIONS)
-        or k.shape != v.shape
+        or unknown_option(options, HARMLESS | _INPUTS | (_EAGER_OPTIONS if eager else _OPTIONS))
+        or k.shape[:3] != v.shape[:3]
         or (scale is not None and scale <= 0)
         or not (q.is_cpu or q.is_meta or (q.is_cuda and q.dtype != torch.float64))
     ):
-        return sdpa(module, q, k, v, _dense_mask(q, query_ids, key_ids, window), **options)
+        mask = _dense_mask(q, query_ids, key_ids, window)
+        if eager is not None:
+            mask = torch.where(mask, q.new_zeros(()), torch.finfo(q.dtype).min)
+        return (eager or sdpa)(module, q, k, v, mask, **options)
     q, k, v = operands("apply", q, k, v, "sequence")
-    out = attend("apply", q, k, v, query_ids, key_ids, True, window, scale)
+    cap, sinks = options.get("softcap"), options.get("s_aux")
+    out = attend("apply", q, k, v, query_ids, key_ids, True, window, scale, cap, sinks)
     return out.transpose(1, 2).contiguous(), None
 
 

@@ -25,7 +25,7 @@ from fp8fn._layers.weights import check_layer
 from fp8fn._model.context import Context, Converted, mix_in
 from fp8fn._model.huggingface.adapters import trained_copy
 from fp8fn._model.huggingface.deferred import Logits, Loss, refuse
-from fp8fn._model.huggingface.modules import find_head, is_causal_lm
+from fp8fn._model.huggingface.modules import find_head, has_causal_loss
 from fp8fn._model.linear import is_plain_linear, weight_of
 
 
@@ -90,7 +90,7 @@ def open_loss(module: nn.Module, head: str | None) -> None:
     for owner in filter(has_loss_function, module.modules()):
         if vars(owner).get("loss_type", "") is None:  # its default, without a warning in the graph
             vars(owner)["loss_type"] = "ForCausalLM"
-        if is_causal_lm(owner) and "_loss_function" not in vars(owner):
+        if has_causal_loss(owner) and "_loss_function" not in vars(owner):
             mix_in(owner, CausalLM)
 
 

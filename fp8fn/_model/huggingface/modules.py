@@ -56,6 +56,12 @@ def is_causal_lm(module: nn.Module) -> bool:
     )
 
 
+def has_causal_loss(module: Any) -> bool:
+    """Whether its `loss_function` is that of a causal language model, as in multimodal wrappers."""
+    is_wrapper = vars(module).get("loss_type") == "ForConditionalGeneration"
+    return is_causal_lm(module) or (is_wrapper and not module.config.is_encoder_decoder)
+
+
 def find_head(module: nn.Module) -> str | None:
     """The name of the layer that gives a transformers model its logits."""
     asked = (getattr(type(m), "get_output_embeddings", lambda m: None)(m) for m in module.modules())

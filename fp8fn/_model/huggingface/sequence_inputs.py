@@ -16,7 +16,7 @@ from fp8fn._model.huggingface.context_parallel import (
     keeps_some_logits,
 )
 from fp8fn._model.huggingface.masks import Ids
-from fp8fn._model.huggingface.modules import is_causal_lm
+from fp8fn._model.huggingface.modules import has_causal_loss
 from fp8fn._model.huggingface.sequence_plan import SequencePlan
 from fp8fn._model.places import tensors_in
 
@@ -88,7 +88,9 @@ def _calls_loss_function(module: nn.Module) -> bool:
     forwards = (
         inspect.unwrap(vars(c)["forward"]) for c in type(module).__mro__ if "forward" in vars(c)
     )
-    return is_causal_lm(module) and any("loss_function" in f.__code__.co_names for f in forwards)
+    return has_causal_loss(module) and any(
+        "loss_function" in f.__code__.co_names for f in forwards if inspect.isfunction(f)
+    )
 
 
 def _check_no_images(name: str, types: Tensor) -> None:
