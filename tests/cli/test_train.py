@@ -79,6 +79,16 @@ def test_mesh_remat_and_uneven_accumulation_do_not_change_the_run(tmp_path):
     assert run(1, "--seed", 1) != expected
 
 
+@pytest.mark.slow
+@pytest.mark.ranks
+def test_a_model_that_numbers_its_own_positions_trains_on_cp(tmp_path):
+    module = language_model("opt", (2, 2), layers=1, ffn_dim=8, dropout=0.0, enable_bias=False)
+    flags = [*tiny_run(tmp_path, module), "--recipe", "none"]
+    train_on(1, *flags, "--out", "single")
+    train_on(2, *flags, "--cp", 2, "--out", "ring")
+    assert curve(tmp_path / "ring") == pytest.approx(curve(tmp_path / "single"), rel=TOLERANCE)
+
+
 def test_packed_records_have_the_loss_of_each_on_its_own():
     module, documents = tiny_llama(), [[1, 2, 3], [4, 5, 6, 7, 8], [9, 10]]
     rows = ([*x] for x in documents), ([*x[1:], IGNORED] for x in documents)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -169,6 +170,19 @@ def test_caps_sinks_chunks_and_positions_go_through_the_ring(mesh, family, optio
 def test_attention_that_the_ring_lacks_gathers_the_sequence_and_says_so(mesh, family, count):
     with pytest.warns(UserWarning, match=f"{count} attention modules gather the whole"):
         assert_like_one_process_on_any_input(build(family), mesh)
+
+
+@every_rank({"cp": 2})
+def test_an_attention_function_of_the_users_is_kept(mesh):
+    def biased(module, q, k, v, mask, **options):
+        back = torch.arange(q.shape[2])[:, None] - torch.arange(q.shape[2])
+        bias = (-0.5 * back).masked_fill(back < 0, -torch.inf)
+        return nn.functional.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2), None
+
+    with mock.patch.dict(transformers.AttentionInterface._global_mapping, biased=biased):
+        module = language_model(layers=1, attn_implementation="biased")
+        with pytest.warns(UserWarning, match="its attention function 'biased'"):
+            assert_like_one_process(module, mesh, packed())
 
 
 @every_rank({"cp": 2})

@@ -158,7 +158,7 @@ def _in_place_of_a_mask(decoder: Any, args: Any, kwargs: dict[str, Any]) -> dict
     if mask is not None:
         if not isinstance(mask, Tensor) or mask.shape != (batch, length):
             return {}
-        # Under "eager", padding that sees nothing takes the mean of all values, unless it has sinks.
+        # Without sinks, "eager" gives padding that sees nothing the mean of all values.
         is_eager = config._attn_implementation == _IMPLEMENTATIONS["eager"]
         if is_eager and not hasattr(decoder.layers[0].self_attn, "sinks"):
             return {}

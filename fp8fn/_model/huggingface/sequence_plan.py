@@ -6,14 +6,12 @@ only suggest where the blocks and their attention are. Runs on meta tensors deci
 
 import inspect
 import itertools
-import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fp8fn._model.huggingface import sequence_run
+from fp8fn._model.huggingface import anatomy, sequence_run
 from fp8fn._model.huggingface.adapters import base_model
 from fp8fn._model.huggingface.experts import experts_layout
 from fp8fn._model.huggingface.masks import Grouping, MaskRule
@@ -21,13 +19,10 @@ from fp8fn._model.huggingface.modules import disable_cache, find_head
 from fp8fn._model.huggingface.sequence_run import Layout, Moves, Run
 from fp8fn._model.skeleton import weightless_copy
 from fp8fn._model.token_flow import Fault, ShardError, TokenFlow
-from fp8fn._names import join_name
 
 _LONG, _SHORT = 1_048_583, 2  # lengths of a shard: a prime beyond any threshold, and the least
 _PRIMES = [n for n in range(3, 62) if all(n % k for k in range(2, n))]
 _RECORDINGS = ("_output_attentions", "output_hidden_states", "output_router_logits")
-_ATTENTION = re.compile(r"(attention|attn)(\.\d+)?$")
-_ROUTING = re.compile("(experts|moe|moa)$", re.IGNORECASE)
 
 
 class RingConfig(NamedTuple):
@@ -72,11 +67,16 @@ def plan_sequence(module: Any) -> SequencePlan:
     base = base_model(module)
     if not hasattr(base, "can_record_outputs") or find_head(base) is None:
         raise _refusal(module, "it is not a transformers causal language model")
-    if not any(_block_lists(module, "")):
+    if not any(anatomy.block_lists(module, "")):
         raise _refusal(module, "it has no list of blocks that hold attention")
     with torch.inference_mode(False), torch.no_grad():
         probe, gathered, reason = _Probe(module), list[str](), None
         kinds = {name: type(module.get_submodule(name)) for name in probe.attention}
+        if foreign := _foreign_attention(module):
+            gathered, reason = (
+                list(kinds),
+                f"its attention function {foreign!r} is not transformers'",
+            )
         while isinstance(found := probe.search(gathered, reason), Fault):
             if len(gathered) == len(kinds):
                 raise _refusal(module, _in_words(module, found))
@@ -86,6 +86,18 @@ def plan_sequence(module: Any) -> SequencePlan:
             gathered = gathered + more if more else list(kinds)
             reason = _in_words(module, found) if more else reason or _in_words(module, found)
     return found
+
+
+def _foreign_attention(module: nn.Module) -> str | None:
+    """The name of an implementation that the user has registered, which may compute anything."""
+    import transformers
+
+    functions = transformers.AttentionInterface()
+    for name in (config._attn_implementation for config in _configs(module)):
+        home = str(getattr(functions[name], "__module__", None)) if name in functions else None
+        if home and not home.startswith(("transformers.", "fp8fn.")):
+            return str(name)
+    return None
 
 
 def _is_within(name: str, outer: str) -> bool:
@@ -140,9 +152,9 @@ class _Probe:
             if "gradient_checkpointing" in vars(owner):
                 owner.gradient_checkpointing = False
         self._warm = {name: m for name, m in self._model.named_modules() if _has_temperature(m)}
-        self._lists = dict(_block_lists(self._model, ""))
+        self._lists = dict(anatomy.block_lists(self._model, ""))
         blocks = itertools.chain(*self._lists.values())
-        self.attention = [x for name in blocks for x in _attention_within(self._model, name)]
+        self.attention = [x for name in blocks for x in anatomy.attention_within(self._model, name)]
         self._whole = _whole_length(self._model)
         self._embedding = self._tokenwise_embedding()
         accepted = inspect.signature(base_model(self._model).forward).parameters
@@ -156,8 +168,8 @@ class _Probe:
     def search(self, gathered: list[str], reason: str | None) -> SequencePlan | Fault:
         """Code after or between the blocks may need whole sequences too."""
         blocks = [name for names in self._lists.values() for name in names]
-        routing = [name for name, m in self._model.named_modules() if _routes(m)]
-        decoders = [name for one in self._lists for name in _decoder_of(self._model, one)]
+        routing = [name for name, m in self._model.named_modules() if anatomy.routes_tokens(m)]
+        decoders = [name for one in self._lists for name in anatomy.decoder_of(self._model, one)]
         faults = []
         for rejoining in [], [names[-1] for names in self._lists.values()], blocks:
             layout = Layout(blocks, gathered, rejoining, decoders if rejoining else [], routing)
@@ -232,15 +244,6 @@ def _experts(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return x
 
 
-def _routes(module: nn.Module) -> bool:
-    """Whether it runs experts in its own way. JetMoE's attention does so between two methods."""
-    if hasattr(getattr(module, "experts", None), "reduce"):
-        return True
-    return bool(_ROUTING.search(type(module).__name__)) and not any(
-        map(experts_layout, module.modules())
-    )
-
-
 def _has_temperature(layer: Any) -> bool:
     """Llama 4 scales queries by their index, which the ring can do in its place."""
     forward = inspect.unwrap(layer.forward)
@@ -269,35 +272,3 @@ def _whole_length(model: nn.Module) -> int:
     limit = min((n for n in limits if isinstance(n, int) and n > 0), default=_LONG)
     free = [p for p in _PRIMES if all(n % p for n in sizes if n)] or [67]
     return max((p for p in free if p <= limit), default=free[0])
-
-
-def _block_lists(module: nn.Module, prefix: str) -> Iterator[tuple[str, list[str]]]:
-    """The outermost lists whose members hold attention, each with its members' names."""
-    for key, child in module.named_children():
-        name = join_name(prefix, key)
-        members = [join_name(name, index) for index, _ in child.named_children()]
-        if isinstance(child, nn.ModuleList) and any(
-            any(_attention_within(child, index)) for index, _ in child.named_children()
-        ):
-            yield name, members
-        else:
-            yield from _block_lists(child, name)
-
-
-def _attention_within(model: nn.Module, prefix: str) -> Iterator[str]:
-    """The outermost modules that look like attention."""
-    for key, child in model.get_submodule(prefix).named_children():
-        name, is_list = join_name(prefix, key), isinstance(child, nn.ModuleList)
-        is_named = _ATTENTION.search(name) or "Attention" in type(child).__name__
-        if is_named and any(child.children()) and not is_list:
-            yield name
-        else:
-            yield from _attention_within(model, name)
-
-
-def _decoder_of(model: nn.Module, name: str) -> list[str]:
-    """The nearest model around a list of blocks, unless that one has the head too."""
-    while name := name.rpartition(".")[0]:
-        if hasattr(owner := model.get_submodule(name), "can_record_outputs"):
-            return [] if owner is base_model(model) else [name]
-    return []
