@@ -21,9 +21,9 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
-import fp8fn
+from benchmarks import families_table
 from benchmarks.tiny_models import VOCABULARY, build, causal_types
-from fp8fn.parallel import P, RankError, launch, make_mesh, parallelize, shard, shard_map, unshard
+from fp8fn.parallel import RankError, launch, make_mesh, parallelize, shard, unshard
 
 AXES = ["dp", "tp", "cp", "pp"]
 TOLERANCE = 1e-3  # of a gradient's norm. Sums in another order give about 1e-6.
@@ -54,20 +54,10 @@ def expected(module: nn.Module, own_loss: bool) -> Result:
 
 
 def found(model: Any, own_loss: bool) -> Result:
-    def loss(params: Any, state: Any, tokens: Tensor, labels: Tensor) -> Tensor:
-        if own_loss:
-            return model.apply(params, state, input_ids=tokens, labels=labels).loss
-        return model.cross_entropy(model.apply(params, state, input_ids=tokens).logits, labels)
-
-    mesh, specs = model.mesh, (model.specs, P(), model.batch_spec, model.batch_spec)
-    if "pp" in mesh.mesh_dim_names:
-        tokens, labels = batch()
-        target = {"labels" if own_loss else "shift_labels": labels}
-        value, (grads, _) = model.value_and_grad(*model.init(), tokens, frozen=(), **target)
-        return value, unshard(grads, model.specs, mesh)
-    step = fp8fn.value_and_grad(shard_map(loss, mesh, specs, P()))
-    value, grads = step(*model.init(), *shard(batch(), model.batch_spec, mesh))
-    return value, unshard(grads, model.specs, mesh)
+    tokens, labels = shard(batch(), model.batch_spec, model.mesh)
+    target = {"labels" if own_loss else "shift_labels": labels}
+    loss, (grads, _) = model.value_and_grad(*model.init(), input_ids=tokens, **target)
+    return loss, unshard(grads, {name: model.specs[name] for name in grads}, model.mesh)
 
 
 def difference(ours: Result, theirs: Result) -> tuple[float, str]:
@@ -85,7 +75,7 @@ def compare(module: nn.Module, mesh: Any) -> tuple[str, str]:
         try:
             ours = found(model, own_loss)
         except (ValueError, NotImplementedError) as error:
-            if "own loss" not in str(error) and not str(error).startswith("loss: "):
+            if "loss" not in str(error):
                 raise
             ours = found(model, own_loss := False)
     except Exception as error:
@@ -149,12 +139,14 @@ def main() -> None:
     parser.add_argument("types", nargs="*", default=causal_types())
     parser.add_argument("--axes", nargs="+", default=AXES, choices=AXES)
     parser.add_argument("--log", type=Path, help="keeps the results, so that a run can go on")
+    parser.add_argument("--write", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         rows = run(options.types, options.axes, options.log or Path(folder) / "log")
-    for row in rows:
-        for axis in [axis for axis in options.axes if row.get(axis, ["runs"])[0] != "runs"]:
-            print(row["type"], axis, *row[axis])
+    print(tables := families_table.tables(rows, options.axes))
+    if options.write:
+        head, mark, _ = DOC.read_text().partition("## Results\n")
+        DOC.write_text(f"{head}{mark}\n{tables}\n")
 
 
 if __name__ == "__main__":

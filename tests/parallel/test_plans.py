@@ -49,7 +49,8 @@ def test_a_full_size_model_needs_no_weights_and_leaves_no_trace():
         plan = assign(module, None, 8, 3)
     assert plan.parts["model.layers.1.self_attn.qkv_proj"] == (3072, 768, 768)
     assert plan.parts["model.layers.1.mlp.gate_up_proj"] == (8192, 8192)
-    assert torch.equal(before[0], torch.get_rng_state()) and before[1] == module.config.to_dict()
+    assert torch.equal(before[0], torch.get_rng_state())
+    assert before[1] == module.config.to_dict()
 
 
 @every_rank({"tp": 2}, {"tp": 3}, {"dp": 2, "tp": 2})

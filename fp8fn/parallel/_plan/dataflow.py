@@ -108,7 +108,7 @@ class Dataflow:
     def _rows(self) -> list[str]:
         """Those that the config names come first, and then later layers before earlier ones."""
         named, rows, feeding = configured_rows(self.probe.module), set(), set[str]()
-        for name in sorted(list(self.feeders)[::-1], key=lambda name: name not in named):
+        for name in sorted(self.feeders, key=named.__contains__)[::-1]:
             sources = self.feeders[name]
             if _STREAM not in sources and name not in feeding and self._is_free(name):
                 rows.add(name)
