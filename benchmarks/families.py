@@ -71,7 +71,11 @@ def difference(ours: Result, theirs: Result) -> tuple[float, str]:
 def compare(module: nn.Module, mesh: Any) -> tuple[str, str]:
     """The outcome, and a note. A model whose own loss is refused gets a plain cross-entropy."""
     try:
-        model, own_loss = parallelize(module, mesh, "none"), True
+        theirs, own_loss = expected(module, True), True
+    except Exception:  # its loss needs other inputs than tokens
+        own_loss = False
+    try:
+        model = parallelize(module, mesh, "none")
         try:
             ours = found(model, own_loss)
         except (ValueError, NotImplementedError) as error:
@@ -82,7 +86,7 @@ def compare(module: nn.Module, mesh: Any) -> tuple[str, str]:
         if isinstance(error, (ValueError, NotImplementedError)) and _OURS.match(str(error)):
             return "refused", str(error)
         return "crashed", f"{type(error).__name__}: {error}"
-    error, where = difference(ours, expected(module, own_loss))
+    error, where = difference(ours, theirs if own_loss else expected(module, False))
     if not error < TOLERANCE:
         return "wrong", f"{where} is off by {error:.1e}"
     return "runs", repr(model).partition("on the mesh")[2] + ("" if own_loss else "\nother loss")

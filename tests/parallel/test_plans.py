@@ -97,6 +97,21 @@ def test_code_that_needs_all_features_or_all_tokens_gets_them(mesh):
     assert_same(loss_and_grads(model, *data), own_loss_and_grads(module, *data), 2e-5)
 
 
+@pytest.mark.parametrize("training", [True, False])
+def test_a_weight_that_either_mode_reads_for_itself_stays_whole(training):
+    module = language_model(layers=1, attention_dropout=0.5)
+
+    class Reads(type(module.model.layers[0].mlp)):
+        def forward(self, x):
+            hidden = self.up_proj(x) * self.gate_proj(x)
+            direct = self.training == training
+            return hidden @ self.down_proj.weight.T if direct else self.down_proj(hidden)
+
+    module.model.layers[0].mlp = Reads(module.config)
+    whole = assign(module, None, 2, 0).whole
+    assert {name.rpartition(".")[2] for name in whole} == {"gate_proj", "up_proj", "down_proj"}
+
+
 @every_rank({"tp": 2})
 @pytest.mark.slow
 def test_fp8_layers_under_lora_match_one_process(mesh):

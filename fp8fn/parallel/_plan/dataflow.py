@@ -78,10 +78,10 @@ class Dataflow:
                 after[name] = functools.partial(self._output, name if inside else _STREAM)
             elif isinstance(owner, nn.Embedding) and not inside:
                 after[name] = functools.partial(self._output, _STREAM)
-            elif width := _norm_width(owner):
+            elif _is_norm(owner):
                 before[name] = functools.partial(self._norm_input, name)
-                after[name] = functools.partial(self._norm_output, name, width)
-        self._result = self._sources(probe.run(before, after, grad=True)[0])
+                after[name] = functools.partial(self._norm_output, name)
+        self._result = self._sources(probe.run(before, after, grad=True))
         self.read = self._result.union(*self.feeders.values())
 
     def units(self, ranks: int) -> list[Unit]:
@@ -138,7 +138,7 @@ class Dataflow:
         leaves = [x for tensors in wanted.values() for x in tensors]
         needs: dict[str, list[Tensor]] = {name: [] for name in wanted}
         for rank in range(ranks):
-            inputs = [x for row in unit.rows for x in self._inputs[row]]
+            inputs = [x for row in unit.rows for x in self._inputs[row] if x.requires_grad]
             shares = [x.narrow(-1, *span(x.shape[-1], ranks, rank)) for x in inputs]
             weights = [self.probe.noise(*x.shape) for x in shares]
             grads = iter(torch.autograd.grad(shares, leaves, weights, True, materialize_grads=True))
@@ -188,12 +188,12 @@ class Dataflow:
         self._normed.append(x)
         return x
 
-    def _norm_output(self, name: str, width: int, y: Tensor) -> Tensor:
+    def _norm_output(self, name: str, y: Tensor) -> Tensor:
         """A norm over all of a token's features will get them all. It counts as elementwise."""
         x = self._normed.pop()
-        if not (isinstance(y, Tensor) and y.shape == x.shape and x.shape[2:] == (width,)):
+        if not (isinstance(y, Tensor) and y.shape == x.shape and x.ndim == 3):
             return y
-        self._norms[name] = width, set(self._sources(x))
+        self._norms[name] = x.shape[-1], set(self._sources(x))
         return y.detach() + (x - x.detach())
 
     def _sources(self, x: Tensor) -> frozenset[str]:
@@ -222,11 +222,9 @@ def _prefixes(name: str) -> list[str]:
     return [name.rsplit(".", depth)[0] for depth in range(name.count("."), -1, -1)]
 
 
-def _norm_width(module: nn.Module) -> int | None:
-    """That of a module whose parameters are vectors of one length, which no other code needs."""
-    shapes = {x.shape for x in module.parameters()}
+def _is_norm(module: nn.Module) -> bool:
     is_leaf = next(module.children(), None) is None
-    return shapes.pop()[0] if is_leaf and len(shapes) == 1 and len(min(shapes)) == 1 else None
+    return is_leaf and "norm" in type(module).__name__.lower()
 
 
 def _spans(needed: Tensor) -> Spans:

@@ -109,9 +109,9 @@ class Derivation:
         own = functools.partial(features.share, ranks=self._ranks, rank=self._ranks - 1)
         probe.model.loss_function = loss_function
         try:
-            expected = own(probe.run({}, {}).logits)
+            expected = own(probe.run({}, {}))
             result = probe.run({}, {head: own}, labels=torch.zeros(BATCH, TOKENS).long())
-            for logits in (result.logits, seen[0]):
+            for logits in (result, torch.stack(seen)):
                 check_close(logits, expected)
         except Exception:  # code that cannot take shards fails in its own ways
             return False

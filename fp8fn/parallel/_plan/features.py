@@ -67,7 +67,7 @@ def _first_failure(
             for name, (dim, spans) in unit.slices.items():
                 stack.enter_context(_sliced(probe.module, name, dim, spans[rank]))
         try:
-            check_close(probe.run(before, after)[0], recording.result)
+            check_close(probe.run(before, after), recording.result)
         except Exception:  # code that cannot take shards fails in its own ways
             return running[0]
     return None

@@ -42,7 +42,7 @@ class Probe:
     """
 
     def __init__(self, module: nn.Module) -> None:
-        self.module, buffers = weightless_copy(module).eval(), real_buffers(module)
+        self.module, buffers = weightless_copy(module), real_buffers(module)
         self.model = adapters.base_model(self.module)
         use_cpu_attention(self.module)
         self._generator = torch.Generator().manual_seed(0)
@@ -53,6 +53,7 @@ class Probe:
             fills[id(param)] = nn.Parameter(self.noise(*param.shape))
         hidden = adapters.adapter_modules(self.module)
         for name, owner in self.module.named_modules():
+            _without_dropout(owner)
             for held in tensor_dicts(owner):
                 held.update({key: fills[id(x)] for key, x in held.items() if x is not None})
             if experts_layout(owner):
@@ -79,9 +80,10 @@ class Probe:
         *,
         grad: bool = False,
         **options: Any,
-    ) -> Any:
-        """The model's result, with the first argument and the result of these submodules changed.
+    ) -> Tensor:
+        """The logits, with the first argument and the result of these submodules changed.
 
+        The model runs in training mode and then in evaluation mode, so one plan serves both.
         With `grad` the batch is smaller, since autograd keeps every block's activations.
         """
         batch, length = (1, 3) if grad else (BATCH, TOKENS)
@@ -98,7 +100,11 @@ class Probe:
                 stack.enter_context(layer.register_forward_hook(lambda _, x, y, f=change: f(y)))
             stack.enter_context(torch.set_grad_enabled(grad))
             tokens = torch.arange(3, 3 + batch * length).view(batch, length)
-            return self.model(input_ids=tokens, use_cache=False, **options)
+            results = [
+                self.model.train(mode)(input_ids=tokens, use_cache=False, **options)
+                for mode in (True, False)
+            ]
+        return torch.stack([getattr(result, "logits", result[0]) for result in results])
 
     def record(self, names: Iterable[str]) -> "Recording":
         """The first arguments of these submodules, in the order of their calls."""
@@ -109,7 +115,7 @@ class Probe:
             return x
 
         result = self.run({name: functools.partial(note, name) for name in inputs}, {})
-        return Recording(inputs, result[0])
+        return Recording(inputs, result)
 
 
 class Recording:
@@ -148,6 +154,14 @@ def probing() -> Iterator[None]:
         warnings.catch_warnings(action="ignore"),
     ):
         yield
+
+
+def _without_dropout(module: nn.Module) -> None:
+    for attributes in vars(module), getattr(getattr(module, "config", None), "__dict__", {}):
+        rates = [key for key in attributes if "drop" in key or "jitter" in key]
+        attributes.update({key: 0.0 for key in rates if type(attributes[key]) is float})
+    if isinstance(module, nn.Dropout):
+        module.p = 0.0
 
 
 def _on_cpu(buffer: Tensor) -> Tensor:

@@ -109,7 +109,7 @@ class _Trial:
             if style == "gather":
                 before |= dict.fromkeys(self.columns[owner], self._values)
         try:
-            check_close(self.probe.run(before, dict.fromkeys(rows, own))[0], self.recording.result)
+            check_close(self.probe.run(before, dict.fromkeys(rows, own)), self.recording.result)
         except Exception:  # code that cannot take shards fails in its own ways
             return False
         return True
