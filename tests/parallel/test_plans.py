@@ -13,6 +13,7 @@ from benchmarks.tiny_models import build, tiny_config
 from fp8fn import checkpoint
 from fp8fn.parallel import P, check_mesh, parallelize, unshard
 from fp8fn.parallel._plan.assign import assign
+from fp8fn.parallel._plan.repeats import find_repeats
 from tests.parallel.models import batch, language_model, loss_and_grads, own_loss_and_grads
 from tests.parallel.test_lora import gradients, own_gradients, packed
 from tests.ranks import every_rank
@@ -67,6 +68,17 @@ def test_fused_projections_and_what_belongs_to_each_head(mesh):
         model, data = parallelize(module, mesh, "none", remat="model.layers.*"), batch()
         assert repr(model).endswith("tp shards the tokens")
         assert_same(loss_and_grads(model, *data), own_loss_and_grads(module, *data), 2e-5)
+
+
+@every_rank({"tp": 2})
+def test_blocks_that_repeat_get_one_plan_and_one_that_differs_its_own(mesh):
+    module, data = phi3(layers=7), batch()
+    module.model.layers[4].mlp.activation_fn = torch.nn.Softmax(-1)
+    assert find_repeats(module) == {f"model.layers.{n}": "model.layers.1" for n in (2, 3, 5)}
+    model = parallelize(module, mesh, "none")
+    sharded = ["tp" in model.specs[f"model.layers.{n}.mlp.down_proj.weight"] for n in range(7)]
+    assert sharded == [True] * 4 + [False] + [True] * 2
+    assert_same(loss_and_grads(model, *data), own_loss_and_grads(module, *data), 2e-5)
 
 
 @every_rank({"tp": 2})

@@ -18,6 +18,7 @@ from fp8fn._names import is_inside
 from fp8fn.parallel._comm.mesh import span
 from fp8fn.parallel._plan.assignment import Spans, parent_name
 from fp8fn.parallel._plan.probe import Probe
+from fp8fn.parallel._plan.repeats import block_lists, renamed
 
 _STREAM = ""  # as a source: an embedding, or a layer outside the blocks
 
@@ -30,12 +31,21 @@ class Unit:
         columns: for each, the output features that each rank needs.
         norms: those between the two that span all features, with their widths.
         slices: for each parameter that ranks need parts of, the dim and each rank's entries.
+        guess: which of its owners' sizes change with the features, as in `features.GUESSES`.
     """
 
     rows: list[str]
     columns: dict[str, list[Spans]]
     norms: dict[str, int] = field(default_factory=dict)
     slices: dict[str, tuple[int, list[Spans]]] = field(default_factory=dict)
+    guess: int = 0
+
+    def repeated(self, original: str, repeat: str) -> "Unit":
+        """What of it lies in the block `original`, as it is in `repeat`."""
+        rows = list(renamed(dict.fromkeys(self.rows), original, repeat))
+        tables: list[Any] = [self.columns, self.norms, self.slices]
+        columns, norms, slices = (renamed(table, original, repeat) for table in tables)
+        return Unit(rows, columns, norms, slices, self.guess)
 
     @property
     def owners(self) -> list[str]:
@@ -68,7 +78,7 @@ class Dataflow:
         self._behind: dict[Any, frozenset[str]] = {}
         self._streams: list[Tensor] = []
         before, after = {}, {}
-        listed = _blocks(probe.module)
+        listed = {name for names in block_lists(probe.module) for name in names}
         for name, owner in probe.module.named_modules():
             inside = any(block in listed for block in _prefixes(name)[:-1])
             if name in listed:
@@ -177,6 +187,8 @@ class Dataflow:
         return x
 
     def _output(self, source: str, y: Tensor) -> Tensor:
+        if not isinstance(y, Tensor):  # from a table of positions
+            return y
         leaf = y.detach().requires_grad_()
         self._names[id(leaf)] = source
         (self._outputs.setdefault(source, []) if source else self._streams).append(leaf)
@@ -207,14 +219,6 @@ class Dataflow:
             own = [self._names.get(id(node.variable), _STREAM)] if hasattr(node, "variable") else []
             known[stack.pop()] = frozenset(own).union(*(known[other] for other in earlier))
         return known.get(x.grad_fn, frozenset())
-
-
-def _blocks(module: nn.Module, prefix: str = "") -> set[str]:
-    """The items of the outermost module lists."""
-    children = [(f"{prefix}{name}", child) for name, child in module.named_children()]
-    if isinstance(module, nn.ModuleList):
-        return {name for name, _ in children}
-    return set().union(*(_blocks(child, f"{name}.") for name, child in children))
 
 
 def _prefixes(name: str) -> list[str]:

@@ -13,6 +13,7 @@ from fp8fn.parallel._plan import features, tokens
 from fp8fn.parallel._plan.assignment import Assignment, Spans, parent_name
 from fp8fn.parallel._plan.dataflow import Dataflow, Unit
 from fp8fn.parallel._plan.probe import BATCH, TOKENS, Probe, check_close, probing
+from fp8fn.parallel._plan.repeats import renamed
 
 
 class Derivation:
@@ -29,12 +30,17 @@ class Derivation:
             self._probe = Probe(module)
             self._flow = Dataflow(self._probe)
             found = self._flow.units(ranks)
-            self._guesses = {id(u): n for u, n in features.verified(self._probe, found, ranks)}
-        self.units = [unit for unit in found if id(unit) in self._guesses]
-        self.failed = [unit for unit in found if id(unit) not in self._guesses]
+            self._tried = features.verified(self._probe, found, ranks)
+        self.units = self._with_repeats(self._tried)
+        self.failed = [unit for unit in found if all(unit.rows != x.rows for x in self._tried)]
+
+    def _with_repeats(self, units: list[Unit]) -> list[Unit]:
+        repeats = self._probe.repeats.items()
+        copies = [unit.repeated(original, name) for name, original in repeats for unit in units]
+        return units + [unit for unit in copies if unit.rows]
 
     def plan(self, may_split: bool = True) -> Assignment:
-        probe, flow, units = self._probe, self._flow, self.units
+        probe, flow, units = self._probe, self._flow, self._tried
         result, head = Assignment(), find_head(probe.module)
         with probing():
             result.styles |= self._vocabulary(head)
@@ -47,9 +53,11 @@ class Derivation:
                 if last and (found := tokens.sequence_styles(flow, units, last, style)):
                     units, styles = found
                     result.styles |= styles
+                    for name, original in probe.repeats.items():
+                        result.styles |= renamed(styles, original, name)
                     result.last = [head] if style and head else []
                     break
-        for unit in units:
+        for unit in self._with_repeats(units):
             self.add(unit, result)
         sharded = {*result.styles, head}
         in_blocks = [n for n in flow.feeders if any(is_inside(n, block) for block in flow.blocks)]
@@ -71,7 +79,7 @@ class Derivation:
         for name, (dim, spans) in unit.slices.items():
             key = name.rpartition(".")[2]
             result.slices.setdefault(parent_name(name), {})[key] = dim, spans[rank]
-        result.sizes |= features.local_sizes(probe, unit, self._guesses[id(unit)], ranks, rank)
+        result.sizes |= features.local_sizes(probe, unit, ranks, rank)
         result.norms |= unit.norms
 
     def _vocabulary(self, head: str | None) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,19 +18,19 @@ from fp8fn.parallel._plan.probe import Change, Probe, Recording, check_close
 from fp8fn.parallel._sharding.parts import take
 
 # Modules keep their sizes in their own ways. Each guess changes more of them than the one before.
-_GROUPS, _HEADS, _WIDTHS, _CONFIG_WIDTHS = GUESSES = range(4)
+_HEADS, _CONFIG_HEADS, _WIDTHS, _CONFIG_WIDTHS = GUESSES = range(4)
 
 Sizes = dict[str, dict[str, int]]
 
 
-def verified(probe: Probe, units: list[Unit], ranks: int) -> list[tuple[Unit, int]]:
+def verified(probe: Probe, units: list[Unit], ranks: int) -> list[Unit]:
     """The units that work, each with the first guess under which it and all those like it do."""
     recording = probe.record(name for unit in units for name in (*unit.rows, *unit.norms))
     kinds = [_kind(probe, unit) for unit in units]
     guesses = dict.fromkeys(kinds, 0)
     while True:
         live = [i for i, kind in enumerate(kinds) if guesses[kind] in GUESSES]
-        trial = [(units[i], guesses[kinds[i]]) for i in live]
+        trial = [replace(units[i], guess=guesses[kinds[i]]) for i in live]
         failures = (_first_failure(probe, recording, trial, ranks, r) for r in (0, ranks - 1))
         if not trial or (failed := next((i for i in failures if i is not None), None)) is None:
             return trial
@@ -37,12 +38,15 @@ def verified(probe: Probe, units: list[Unit], ranks: int) -> list[tuple[Unit, in
 
 
 def _kind(probe: Probe, unit: Unit) -> Any:
-    names = [*unit.columns, *unit.rows]
-    return tuple((fold_name(name)[0], probe.layers[name]) for name in names)
+    """What units in different blocks share if they run alike: names, shapes and switches."""
+    values = [x for name in unit.owners for x in vars(probe.module.get_submodule(name)).values()]
+    layers = [(fold_name(name)[0], probe.layers[name]) for name in (*unit.columns, *unit.rows)]
+    classes = [type(x) for name in unit.owners for x in probe.module.get_submodule(name).children()]
+    return *layers, *classes, *(bool(x) for x in values if type(x) in (bool, float))
 
 
 def _first_failure(
-    probe: Probe, recording: Recording, trial: list[tuple[Unit, int]], ranks: int, rank: int
+    probe: Probe, recording: Recording, trial: list[Unit], ranks: int, rank: int
 ) -> int | None:
     """Runs the model as one rank. The index of the unit that was running when it went wrong."""
     running = [0]
@@ -55,14 +59,14 @@ def _first_failure(
     before: dict[str, Change] = {}
     after: dict[str, Change] = {}
     with contextlib.ExitStack() as stack:
-        for index, (unit, guess) in enumerate(trial):
+        for index, unit in enumerate(trial):
             for name, spans in unit.columns.items():
                 columns = functools.partial(take, dim=-1, spans=spans[rank])
                 after[name] = functools.partial(entering, index, columns)
             for name in (*unit.rows, *unit.norms):
                 before[name] = functools.partial(entering, index, recording.gather(name, own))
             after |= dict.fromkeys(unit.norms, own)
-            for name, sizes in local_sizes(probe, unit, guess, ranks, rank).items():
+            for name, sizes in local_sizes(probe, unit, ranks, rank).items():
                 stack.enter_context(_resized(probe.module.get_submodule(name), sizes))
             for name, (dim, spans) in unit.slices.items():
                 stack.enter_context(_sliced(probe.module, name, dim, spans[rank]))
@@ -77,7 +81,7 @@ def share(x: Tensor, ranks: int, rank: int, dim: int = -1) -> Tensor:
     return x.narrow(dim, *span(x.shape[dim], ranks, rank)).contiguous()
 
 
-def local_sizes(probe: Probe, unit: Unit, guess: int, ranks: int, rank: int) -> Sizes:
+def local_sizes(probe: Probe, unit: Unit, ranks: int, rank: int) -> Sizes:
     """For each owner of the unit's layers, the integer attributes that change on this rank."""
     width = probe.layers[unit.rows[0]][1]
     widths = {
@@ -92,11 +96,13 @@ def local_sizes(probe: Probe, unit: Unit, guess: int, ranks: int, rank: int) -> 
         numbers = _integers(owner) | _integers(getattr(owner, "config", None), CONFIG)
         local = {}
         for key, value in numbers.items():
-            if key.endswith("_groups") and heads:
+            of_config = key.startswith(CONFIG)
+            if key.endswith("_groups") and heads and not of_config:
                 local[key] = min(value, max(widths[width] // heads[0], 1))
-            elif guess >= _HEADS and key.endswith(("heads", "n_head")):
-                local[key] = max(value // ranks, 1)
-            elif guess >= (_CONFIG_WIDTHS if key.startswith(CONFIG) else _WIDTHS):
+            elif key.endswith(("heads", "n_head")):
+                if unit.guess >= (_CONFIG_HEADS if of_config else _HEADS):
+                    local[key] = max(value // ranks, 1)
+            elif unit.guess >= (_CONFIG_WIDTHS if of_config else _WIDTHS):
                 local[key] = widths.get(value, value)
         result[name] = {key: value for key, value in local.items() if value != numbers[key]}
     return {name: sizes for name, sizes in result.items() if sizes}

@@ -20,6 +20,7 @@ from fp8fn._model.huggingface.experts import experts_layout
 from fp8fn._model.huggingface.modules import use_cpu_attention
 from fp8fn._model.skeleton import real_buffers, weightless_copy
 from fp8fn.parallel._plan.assignment import can_shard, features, with_first
+from fp8fn.parallel._plan.repeats import find_repeats, pass_over
 
 BATCH, TOKENS = 2, 5
 _NOISE = 2**21  # numbers, which all stand-ins share
@@ -39,6 +40,7 @@ class Probe:
         module: the weightless copy, with the names of the original.
         model: the transformers model within it.
         layers: the linear layers that were replaced, LoRA included, with their N and K.
+        repeats: the blocks that do not run, each with the one that it repeats.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -51,6 +53,8 @@ class Probe:
         fills = {id(x): _on_cpu(buffers[name]) for name, x in self.module.named_buffers()}
         for param in self.module.parameters():
             fills[id(param)] = nn.Parameter(self.noise(*param.shape))
+        self.repeats = find_repeats(module)
+        pass_over(self.module, self.repeats)
         hidden = adapters.adapter_modules(self.module)
         for name, owner in self.module.named_modules():
             _without_dropout(owner)

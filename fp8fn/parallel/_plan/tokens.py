@@ -78,7 +78,8 @@ def _has_untried_paths(flow: Dataflow) -> bool:
     """Whether other inputs than tokens may reach the blocks, by cross attention or between them."""
     stack = parent_name(flow.blocks[0])
     decoder = flow.probe.module.get_submodule(parent_name(stack))
-    idle = [name for name in flow.probe.layers if name not in flow.feeders]
+    passed = tuple(f"{name}." for name in flow.probe.repeats)
+    idle = [n for n in flow.probe.layers if n not in flow.feeders and not n.startswith(passed)]
     return any("visual" in name for name in inspect.signature(decoder.forward).parameters) or any(
         is_inside(name, stack) and "experts" not in name.split(".") for name in idle
     )
