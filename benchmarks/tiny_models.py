@@ -81,7 +81,8 @@ def _shrunk(cls: Any, given: dict[str, Any]) -> Any:
         elif (name in SIZES and type(value) is int) or (name in _NEEDED and value is None):
             options[name] = SIZES[name]
         elif isinstance(value, list) and len(value) == depth:
-            options[name] = _varied(value) if name not in SIZES else [SIZES[name]] * BLOCKS
+            kinds = _varied(value) if name not in SIZES else [SIZES[name]] * BLOCKS
+            options[name] = kinds[: given.get("num_hidden_layers", BLOCKS)]
         elif type(value) is int and name.endswith(("_token_id", "_token_index")):
             options[name] = value if value < 3 else 0 if "pad" in name else 2
         elif type(value) is float and any(part in name for part in ("drop", "jitter")):
