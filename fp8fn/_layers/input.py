@@ -37,7 +37,8 @@ class Input(NamedTuple):
     ) -> "Input":
         """For `x` [..., K]. Call it from a function that is marked `in_graph`."""
         spec = route.plan.forward.a
-        normed = None if casts or not spec or route.whole_amax("x", spec) else origin(x, memo)
+        casts_alone = spec and not (casts or route.gathers_input or route.whole_amax("x", spec))
+        normed = origin(x, memo) if casts_alone else None
         rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
         return Input(rows, bins, casts, normed, table(memo, "backward"))
 

@@ -19,7 +19,7 @@ from fp8fn._layers.weights import Weight, as_weight, check_layer, linear_bins
 from fp8fn._quantized import Quantized
 from fp8fn._recipe import Recipe, resolve
 from fp8fn._state import ScaleState
-from fp8fn.kernels.cast.specs import Casts, Operand
+from fp8fn.kernels.cast.specs import Casts
 
 
 def linear(
@@ -105,7 +105,7 @@ def _linear(
         if alike and siblings.can_run_together(rows.values, [route, *others]):
             routes, weights = [route, *others], [bound, *also]
 
-    (y, *ahead), made = _matmuls(routes, rows, weights)
+    (y, *ahead), made = matmuls((routes, len(routes) > 1), rows, weights)
     notes[key] = made, rows.bins
     if ahead:
         results = notes["results"] = {}
@@ -120,24 +120,26 @@ def _identity(weight: Weight) -> Hashable:
     return stamp(weight.values, *weight.bins, data, scale), str(weight.recipe)
 
 
-def _forward(routes: Routes, wanted: Any, x: Input, weights: Weights) -> Any:
-    of_x, of_weights = wanted
-    casts = x.cast(routes[0], keep=of_weights[0].values)
-    operand = casts.straight or Operand(x.values)
+_Static = tuple[Routes, bool]  # and whether they run together
+
+
+def _forward(static: _Static, wanted: Any, x: Input, weights: Weights) -> Any:
     # A caller may view a result in any way, or change it.
-    ys, saved = siblings.forward(routes, len(routes) > 1, operand, weights, of_x.values, copy=True)
-    return (ys, casts), {"x": x.residual(casts, keep=of_weights[0].values), "weights": saved}
+    ys, casts, residuals = siblings.forward_from(*static, x, weights, wanted, copy=True)
+    return (ys, casts), residuals
 
 
-def _backward(routes: Routes, wanted: Any, grads: Sequence[Any], x: Input, weights: Weights) -> Any:
-    of_x, of_weights = wanted
+def _backward(
+    static: _Static, wanted: Any, grads: Sequence[Any], x: Input, weights: Weights
+) -> Any:
+    (routes, together), (of_x, of_weights) = static, wanted
     earlier = next(grad for grad in grads if grad is not None)
     input_t = x.transposed(routes[0], earlier) if any(w.values for w in of_weights) else None
-    join = siblings.join_for(routes, len(routes) > 1, of_x.values, of_weights)
+    join = siblings.join_for(routes, together, of_x.values, of_weights)
     grad_x, grad_weights = siblings.backward(
         routes, join, grads, input_t, x.amax, weights, of_x.values, of_weights
     )
     return Input(grad_x), grad_weights
 
 
-_matmuls = custom_vjp(_forward, _backward, has_aux=True)
+matmuls = custom_vjp(_forward, _backward, has_aux=True)

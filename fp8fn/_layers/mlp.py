@@ -121,10 +121,8 @@ def _forward(
     mask: Tensor | None,
 ) -> Any:
     (pair, together, last, side), (of_x, of_pair, of_terms, of_down, of_a, _) = static, wanted
-    keep_x, early = any(weight.values for weight in of_pair), _wants_hidden(of_x, of_pair, of_terms)
-    casts = x.cast(pair[0], keep_x)
-    operand = casts.straight or Operand(x.values)
-    (gate, up), saved = siblings.forward(pair, together, operand, weights, of_x.values)
+    early = _wants_hidden(of_x, of_pair, of_terms)
+    (gate, up), _, residuals = siblings.forward_from(pair, together, x, weights, (of_x, of_pair))
     gate, up = (y if t is None else y.add_(t) for y, t in zip((gate, up), terms, strict=True))
     projected = None
     if side:
@@ -138,8 +136,8 @@ def _forward(
     )
     del gate, up
     (y,), (down,) = siblings.forward([last], False, hidden, [down], early)
-    residuals = {"x": x.residual(casts, keep_x), "weights": saved, "down": down, "a": a}
-    residuals |= {"gated": gated if keep else None, "hidden_amax": hidden_amax, "mask": mask}
+    residuals |= {"down": down, "a": a, "mask": mask}
+    residuals |= {"gated": gated if keep else None, "hidden_amax": hidden_amax}
     return (y, projected), residuals
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -63,10 +65,36 @@ class Route:
             grad_weight = self.reduce_grad(plan.grad_weight(grad_t, input_t, self.weight_dtype))
         if weight_t:
             warn_if_emulated(plan.target, plan.grad_input)
-            grad_x = plan.grad_input(straight or Operand(grad), weight_t(), self.input_dtype)
+            grad_x = self.input_term(straight or Operand(grad), weight_t())
         if bins is not None and amax is None:  # no matmul read `grad`, which may be empty
             amax = torch.cat([grad.flatten(), grad.new_zeros(1)]).abs().amax().float()
         return grad_x, grad_weight() if grad_weight else None, amax
+
+    def input_term(self, grad: Operand, weight_t: Operand) -> Any:
+        """This layer's term of grad_x."""
+        return self.plan.grad_input(grad, weight_t, self.input_dtype)
+
+    def collect(self, terms: Sequence[Any], grad_weights: Sequence[Any]) -> tuple[Any, Any]:
+        """grad_x and the weights' gradients, from what `gradients` gave for layers with one input.
+
+        A route that `gathers_input` leaves its matmuls and its waits until here.
+        """
+        return functools.reduce(operator.add, terms) if terms else None, grad_weights
+
+    @property
+    def gathers_input(self) -> bool:
+        """Whether the input is a shard of the tokens, so that forward is `gather_outputs`."""
+        return False
+
+    def gather_outputs(
+        self,
+        x: Tensor,
+        bins: Tensor | None,
+        keep: bool,
+        multiply: Callable[[Operand], Sequence[Tensor]],
+    ) -> tuple[Sequence[Tensor], Casts]:
+        """`multiply` of all tokens, and with `keep` what `input_t` takes of them."""
+        raise NotImplementedError
 
     def weight(self, weight: Weight) -> tuple[Operand, Tensor | None]:
         """W for forward, and the amax for its transpose if that is known."""

@@ -6,13 +6,13 @@ span two of them, they also share one GEMM. Otherwise each follows its own route
 
 import functools
 import itertools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fp8fn._layers.input import Input
 from fp8fn._layers.plan import observe
 from fp8fn._layers.route import Route
 from fp8fn._layers.weights import Weight
@@ -40,21 +40,50 @@ def forward(
     routes: Routes, together: bool, x: Operand, weights: Weights, keep: bool, *, copy: bool = False
 ) -> tuple[Sequence[Tensor], Weights]:
     """Each layer's result and `Weight.residual`. With `copy`, none is a view of a joint result."""
-    plan = routes[0].plan
-    joined = together and plan.forward.can_join("n", _features(routes))
     if together:
-        operands, amaxes = _weights(routes, weights, joined)
-        ys = [route.output(x, operand) for route, operand in zip(routes, operands, strict=False)]
+        operands, amaxes = _weights(routes, weights)
+        ys = _apart(routes, _outputs(routes, operands, x), copy)
     else:
         ys, amaxes = [], []
         for route, weight in zip(routes, weights, strict=True):
             operand, amax = route.weight(weight)
             ys.append(route.output(x, operand))
             amaxes.append(amax)
-    if joined:
-        ys = list(ys[0].split(_features(routes), 1))
-        ys = [y.clone(memory_format=torch.contiguous_format) for y in ys] if copy else ys
-    return ys, [weight.residual(amax, keep) for weight, amax in zip(weights, amaxes, strict=True)]
+    return ys, _residuals(weights, amaxes, keep)
+
+
+def forward_from(
+    routes: Routes, together: bool, x: Input, weights: Weights, wanted: Any, *, copy: bool = False
+) -> tuple[Sequence[Tensor], Casts, dict[str, Any]]:
+    """`forward` from an input that is yet to be cast: the results, its casts and the residuals."""
+    (of_x, of_weights), first = wanted, routes[0]
+    keep = any(weight.values for weight in of_weights)
+    if first.gathers_input:
+        operands, amaxes = (_weights if together else _each_weight)(routes, weights)
+        multiply = functools.partial(_outputs, routes, operands)
+        ys, casts = first.gather_outputs(x.values, x.bins, keep, multiply)
+        ys, saved = _apart(routes, ys, copy), _residuals(weights, amaxes, of_x.values)
+    else:
+        casts = x.cast(first, keep)
+        operand = casts.straight or Operand(x.values)
+        ys, saved = forward(routes, together, operand, weights, of_x.values, copy=copy)
+    return ys, casts, {"x": x.residual(casts, keep), "weights": saved}
+
+
+def _outputs(routes: Routes, operands: Sequence[Operand], x: Operand) -> list[Tensor]:
+    return [route.output(x, operand) for route, operand in zip(routes, operands, strict=False)]
+
+
+def _apart(routes: Routes, ys: Sequence[Tensor], copy: bool) -> list[Tensor]:
+    """Each layer's result, from those or from a joint one."""
+    if len(ys) == len(routes):
+        return list(ys)
+    parts = ys[0].split(_features(routes), 1)
+    return [y.clone(memory_format=torch.contiguous_format) if copy else y for y in parts]
+
+
+def _residuals(weights: Weights, amaxes: Sequence[Tensor | None], keep: bool) -> Weights:
+    return [weight.residual(amax, keep) for weight, amax in zip(weights, amaxes, strict=True)]
 
 
 def join_for(routes: Routes, together: bool, for_x: bool, wanted: Weights) -> Join | None:
@@ -99,7 +128,7 @@ def backward(
         for grad, weight, amax in zip(grads, weights, amaxes, strict=True)
     ]
     observations = observe(routes[0].plan.recipe, seen, [weight.bins for weight in wanted])
-    grad_x = functools.reduce(operator.add, [x for x in terms if x is not None]) if for_x else None
+    grad_x, grad_weights = routes[0].collect([x for x in terms if x is not None], grad_weights)
     return grad_x, list(map(Weight, grad_weights, observations))
 
 
@@ -130,23 +159,28 @@ def _joined(
             parts = [part.detach() for part in parts[0].split(_features(routes))]
         pending = [route.reduce_grad(part) for route, part in zip(routes, parts, strict=True)]
     pairs: Any = zip(casts, weights_t(), strict=False)
-    terms = [plan.grad_input(cast.straight, w, first.input_dtype) for cast, w in pairs]
+    terms = [first.input_term(cast.straight, w) for cast, w in pairs]
     grad_weights, amaxes = [wait() for wait in pending], [cast.amax for cast in casts]
     return list(itertools.zip_longest(terms, grad_weights, amaxes))
 
 
-def _weights(routes: Routes, weights: Weights, joined: bool) -> tuple[Sequence[Any], list[Any]]:
+def _weights(routes: Routes, weights: Weights) -> tuple[Sequence[Any], list[Any]]:
     """The weights' operands, or the one that joins them, and their amaxes."""
     spec, later = routes[0].plan.forward.b, routes[0].plan.grad_input.b
     assert spec is not None
+    joined = routes[0].plan.forward.can_join("n", _features(routes))
     if _are_fresh(routes, weights):
         values, bins = [w.values for w in weights], [w.bins[1] for w in weights]
         join = Join(0, joined, False)
         casts = prepare_by_triton(values, spec, None, bins, later=later, join=join)
         return [c.straight for c in casts[: 1 if joined else None]], [c.amax for c in casts]
+    operands, amaxes = _each_weight(routes, weights)
+    return [matmul.join(operands, spec, 0)] if joined else operands, amaxes
+
+
+def _each_weight(routes: Routes, weights: Weights) -> tuple[Sequence[Any], list[Any]]:
     made = [route.weight(weight) for route, weight in zip(routes, weights, strict=True)]
-    operands, amaxes = zip(*made, strict=True)
-    return [matmul.join(operands, spec, 0)] if joined else operands, list(amaxes)
+    return [operand for operand, _ in made], [amax for _, amax in made]
 
 
 def _weights_t(

@@ -20,7 +20,7 @@ Pairs = Iterable[tuple[str, Any]]
 _MESH = {"pp", "dp", "ep", "cp", "tp"}
 # An option among the first replaces what a weaker source says about all of the second.
 _REPLACES = (({"steps", "epochs"}, {"steps", "epochs"}),)
-_REPLACES_IN_RUN = (*_REPLACES, (_MESH, {*_MESH, "fp8_ring", "stages"}))
+_REPLACES_IN_RUN = (*_REPLACES, (_MESH, {*_MESH, "fp8_ring", "overlap", "stages"}))
 
 
 class TrainCommand(TyperCommand):

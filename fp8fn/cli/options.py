@@ -95,6 +95,7 @@ class Options:
     fp8_ring: Annotated[bool, _switch("fp8-ring", "With --cp, send keys and values in FP8.")] = (
         False
     )
+    overlap: Annotated[bool, _switch("overlap", "With --tp, multiply while tokens travel.")] = False
     timeout: Annotated[int, count("Seconds that a rank waits for the others.")] = 600
     out: Annotated[
         Path | None,
@@ -178,5 +179,7 @@ class Options:
                 f"{flag} {self.microbatches} and {axes} split each batch into {parts} parts, "
                 f"but --batch-size is only {self.batch_size}."
             )
+        if self.overlap and self.tp == 1:
+            raise UserError("--overlap needs --tp of 2 or more. Without that, no tokens travel.")
         if self.fp8_ring and self.cp == 1:
             raise UserError("--fp8-ring needs --cp of 2 or more. Without that, there is no ring.")

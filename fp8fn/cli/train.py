@@ -52,6 +52,7 @@ def _run_rank(job: Job, mesh: DeviceMesh, stop: Stop) -> int:
             remat=source.blocks if options.remat else (),
             compile=source.blocks if options.compile else (),
             fp8_ring=options.fp8_ring,
+            overlap=options.overlap,
             training=True,
             **options.pipeline,
         )

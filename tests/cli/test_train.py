@@ -178,6 +178,7 @@ def test_skipped_steps_are_reported_in_valid_json(tmp_path):
         (["--lora-alpha", "2"], "need --lora"),
         (["--lora", "2"], "--model"),
         (["--fp8-ring"], "needs --cp"),
+        (["--overlap"], "needs --tp"),
         (["--skip", "*.attention"], "matches no linear layer"),
         (["--out", "short.txt"], "cannot write to short.txt"),
         (["--out", "old"], "old is not a run's folder"),

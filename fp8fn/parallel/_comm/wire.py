@@ -13,7 +13,7 @@ from torch import Tensor
 from fp8fn._internals import collectives
 from fp8fn.kernels.blocks import pad_to
 from fp8fn.kernels.cast.fusible import is_traced
-from fp8fn.kernels.ops import after
+from fp8fn.kernels.ops import after, operator
 from fp8fn.parallel._comm.mesh import Axis, Sharding, resized
 
 
@@ -103,13 +103,29 @@ def exchange(x: Tensor, new: Sharding, old: Sharding) -> Tensor:
 
 @dataclass(frozen=True)
 class Transfer:
-    """Call it to wait for a tensor that is under way. Until then, `buffer` must not be read."""
+    """Call it to wait for a tensor that is under way. Until then, `buffer` must not be read.
+
+    A compiled graph waits only once the tensors in `earlier` exist, at the cost of a copy. What
+    was sent must then be `pinned`, or the result of an earlier such wait.
+    """
 
     buffer: Tensor
-    finish: Callable[[], Tensor]
+    finish: Callable[[Sequence[Tensor]], Tensor]
 
-    def __call__(self) -> Tensor:
-        return self.finish()
+    def __call__(self, earlier: Sequence[Tensor] = ()) -> Tensor:
+        return self.finish(earlier)
+
+
+def _arrived(buffer: Tensor, sent: Tensor, axis: Axis, earlier: Sequence[Tensor]) -> Tensor:
+    if earlier and axis.size > 1 and is_traced(buffer):
+        return wait_after(buffer, [sent, *earlier])  # or the memory of `sent` would be used again
+    return wait(buffer, axis)
+
+
+@operator(lambda buffer, earlier: torch.empty_like(buffer))
+def wait_after(buffer: Tensor, earlier: list[Tensor]) -> Tensor:
+    """torch's own wait depends on nothing but the buffer, so Inductor moves it up to the send."""
+    return collectives.wait_tensor(buffer).clone()
 
 
 def start_send(
@@ -120,14 +136,14 @@ def start_send(
     Every rank must call it, even one with nothing to do. Without a source, the result is zeros.
     """
     dtype, device = x.dtype, x.device
-    pending = sendable(x).reshape(-1)[: 0 if to is None else None].contiguous()
+    pending = outgoing = sendable(x).reshape(-1)[: 0 if to is None else None].contiguous()
     if axis.size > 1:
         sent = [x.numel() if rank == to else 0 for rank in range(axis.size)]
         received = [math.prod(shape) if rank == source else 0 for rank in range(axis.size)]
         pending = collectives.all_to_all_single(pending, received, sent, axis.group)
 
-    def finish() -> Tensor:
-        arrived = wait(pending, axis)
+    def finish(earlier: Sequence[Tensor]) -> Tensor:
+        arrived = _arrived(pending, outgoing, axis, earlier)
         if source is None:
             return torch.zeros(shape, dtype=dtype, device=device)
         return _restore(arrived.view(*shape) if shape else arrived[0], dtype)
@@ -137,10 +153,10 @@ def start_send(
 
 def start_uneven(x: Tensor, axis: Axis, sent: Sequence[int], received: Sequence[int]) -> Transfer:
     """Send each rank in turn its number of the rows of `x`, and join the rows that they send."""
-    x = x.contiguous()
+    x = outgoing = x.contiguous()
     if axis.size > 1:
         x = collectives.all_to_all_single(x, list(received), list(sent), axis.group)
-    return Transfer(x, lambda: wait(x, axis))
+    return Transfer(x, lambda earlier: _arrived(x, outgoing, axis, earlier))
 
 
 def sendable(x: Tensor) -> Tensor:
@@ -157,6 +173,21 @@ def _restore(x: Tensor, dtype: torch.dtype) -> Tensor:
 def not_before(x: Tensor, earlier: Tensor | None) -> Tensor:
     """`x`, which a compiled graph has only after `earlier`. The compiler keeps no other order."""
     return after(x, earlier) if earlier is not None and is_traced(x) else x
+
+
+def fence(x: Tensor, earlier: Sequence[Tensor]) -> Tensor:
+    """`not_before` for several tensors, which may be buffers in flight. It waits for none."""
+    return after_all(x, list(earlier)) if earlier and is_traced(x) else x
+
+
+def pinned(x: Tensor) -> Tensor:
+    """`x` in one buffer for all its readers. Inductor may otherwise compute it anew for each."""
+    return after_all(x.contiguous(), []) if is_traced(x) else x
+
+
+@operator(lambda x, earlier: torch.empty_like(x))
+def after_all(x: Tensor, earlier: list[Tensor]) -> Tensor:
+    return x.clone()
 
 
 @torch.library.custom_op("fp8fn::require", mutates_args=())

@@ -135,9 +135,7 @@ def _loop(x: Tensor, *args: Any) -> list[Tensor]:
     It keeps those in one order on all ranks, and could otherwise move others past the operator's.
     """
     *first, axis, start, size = args
-    run: Any = functools.partial(
-        sharded_cross_entropy, x, *first, axis.group, axis.size, start, size
-    )
+    run = functools.partial(sharded_cross_entropy, x, *[*first, axis.group, axis.size, start, size])
     if not is_traced(x):
         return run(None)
     cotangent = args[1][-1]  # which keeps backward's collectives out of forward

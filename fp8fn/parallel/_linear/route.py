@@ -23,6 +23,8 @@ from fp8fn.parallel._comm import linear_maps, wire
 from fp8fn.parallel._comm.collectives import gather_over
 from fp8fn.parallel._comm.mesh import ALONE, Axis, Sharding, resized
 from fp8fn.parallel._comm.parcels import Parcel, agree
+from fp8fn.parallel._linear.overlap import OverlapRoute
+from fp8fn.parallel._linear.tokens import can_recast, gather_tokens, same_blocks, travels_in_fp8
 
 Amaxes = tuple[Tensor | None, Tensor | None]  # that ranks share, for the casts of W and of W.mT
 
@@ -37,6 +39,8 @@ class Sharded(NamedTuple):
         scatter: whether a row layer's result is this rank's tokens of the sum, and not all.
         amaxes, rows: what `find_amaxes` and `finish_gather` made ahead, if they ran.
         storage: how the shard is stored, if it exists only in FP8.
+        overlap: the length of the whole sequence, if the layer sends tokens while it multiplies.
+            A column layer then takes this rank's tokens.
     """
 
     fsdp: Axis
@@ -48,6 +52,7 @@ class Sharded(NamedTuple):
     amaxes: Amaxes = (None, None)
     rows: Tensor | None = None
     storage: Stored | None = None
+    overlap: int | None = None
 
     @property
     def sharding(self) -> Sharding:
@@ -61,17 +66,24 @@ class Sharded(NamedTuple):
                 f"linear: this rank multiplies by a weight of {[features, width]}, but x is "
                 f"{list(route.input_shape)}. Only a row layer takes the result of a column layer."
             )
-        if self.scatter or gathered:
+        overlaps = self.overlap is not None
+        if self.scatter or gathered or overlaps:
             if not shape:
                 raise ValueError(f"a sequence-parallel layer needs tokens, but x is {[width]}.")
-            tokens = Sharding(self.tp, len(shape) - 1, shape[-1])
+            length = shape[-1] if self.scatter or self.overlap is None else self.overlap
+            tokens = Sharding(self.tp, len(shape) - 1, length)
+            if not (self.scatter or gathered) and shape[-1] != tokens.length:
+                raise ValueError(
+                    f"a sequence-parallel layer: of {length} tokens, rank {self.tp.rank} holds "
+                    f"{tokens.length}, but x is {list(route.input_shape)}."
+                )
             shape[-1] = tokens.length if self.scatter else tokens.size
         if is_recomputing():  # gather anew, or the first run's bytes would be kept until now
             weight = weight._replace(source=self._replace(rows=None))
         route = dataclasses.replace(route, out_shape=(*shape, features))
         if self.storage is not None:
             route, weight = self.storage.bind(route, weight, gathered)
-        mesh = (MeshRoute if self.storage is None else _StoredMeshRoute)(
+        mesh = _ROUTES[self.storage is not None, overlaps](
             **vars(route), stored=self.sharding, tp=self.tp, style=self.style, tokens=tokens
         )
         return mesh, weight
@@ -100,9 +112,17 @@ def sharded(
         return Weight(shard, bins, to_constants(recipe), source)
     carrier, _, constants, storage, casts = Weight.stored(shard, recipe)
     assert isinstance(storage, Stored)
-    fsdp, dim, size, tp, style, scatter, amaxes, rows, _ = source
-    source = Sharded(fsdp, dim, size, tp, style, scatter, amaxes, rows, storage)
+    fsdp, dim, size, tp, style, scatter, amaxes, rows, _, overlap = source
+    source = Sharded(fsdp, dim, size, tp, style, scatter, amaxes, rows, storage, overlap)
     return Weight(carrier, bins, constants, source, casts)
+
+
+def overlapping(weight: Weight, length: int) -> Weight:
+    """A sequence-parallel layer's `weight`, to overlap on a sequence of this length."""
+    values, bins, recipe, _, casts = weight
+    fsdp, dim, size, tp, style, scatter, amaxes, rows, storage, _ = source_of(weight)
+    source = Sharded(fsdp, dim, size, tp, style, scatter, amaxes, rows, storage, length)
+    return Weight(values, bins, recipe, source, casts)
 
 
 def source_of(weight: Weight) -> Sharded:
@@ -151,7 +171,7 @@ class MeshRoute(Route):
             return saved
         if saved.scale is not None:
             spec, later = self.plan.forward.a, self.plan.grad_weight.b
-            is_recast = spec and later and not _same_blocks(spec, later)
+            is_recast = spec and later and not same_blocks(spec, later)
             return laid_out(saved, later) if is_recast else saved
         # Forward saved only this rank's tokens. Layers that share them gather them once.
         if "whole" not in (notes := notes_on(saved.data, shared)):
@@ -198,6 +218,25 @@ class _StoredMeshRoute(StoredRoute, MeshRoute):
         return parcel.start_gather(earlier) if rows is None else lambda: parcel.unpack(rows)
 
 
+@dataclass(frozen=True, kw_only=True)
+class _OverlapRoute(OverlapRoute, MeshRoute):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class _StoredOverlapRoute(OverlapRoute, _StoredMeshRoute):
+    pass
+
+
+# By whether the weight exists only in FP8, and whether the layer overlaps.
+_ROUTES: dict[tuple[bool, bool], type[MeshRoute]] = {
+    (False, False): MeshRoute,
+    (True, False): _StoredMeshRoute,
+    (False, True): _OverlapRoute,
+    (True, True): _StoredOverlapRoute,
+}
+
+
 def _as_stored(shard: Operand, cast: Cast, sharding: Sharding) -> Parcel:
     spec = OperandSpec(cast, stored=True, vendor=False, triton=False)
     return Parcel(shard.data, sharding, spec, scale=shard.scale)
@@ -216,7 +255,7 @@ def _depends_on_whole(spec: OperandSpec) -> bool:
 def weight_amaxes(weights: Sequence[Weight], plans: Sequence[Plan]) -> list[Amaxes]:
     """For each weight, the amaxes that ranks share. All take one all-reduce for each mesh axis."""
     sources = [source_of(weight) for weight in weights]
-    mirrored = [_same_blocks(plan.forward.b, plan.grad_input.b) for plan in plans]
+    mirrored = [same_blocks(plan.forward.b, plan.grad_input.b) for plan in plans]
     parcels: dict[tuple[int, str], Parcel] = {}
     for i, (weight, source, plan) in enumerate(zip(weights, sources, plans, strict=True)):
         parcels[i, "W"] = Parcel(weight.values, source.sharding, plan.forward.b, weight.bins[1])
@@ -236,34 +275,3 @@ def weight_amaxes(weights: Sequence[Weight], plans: Sequence[Plan]) -> list[Amax
     amaxes |= zip(parts, agree([amaxes[key] for key in parts], sources[0].tp), strict=True)
     amaxes |= {(i, "W.mT"): amax.mT for (i, _), amax in amaxes.items() if mirrored[i]}
     return [(amaxes.get((i, "W")), amaxes.get((i, "W.mT"))) for i in range(len(weights))]
-
-
-def _same_blocks(spec: OperandSpec | None, later: OperandSpec | None) -> bool:
-    """Whether the cast of a transpose has the scales of the first cast."""
-    return spec is not None and later is not None and later.cast == spec.cast.transposed
-
-
-def travels_in_fp8(spec: OperandSpec) -> bool:
-    """Whether tokens can be cast before they are gathered: no block may span some of them."""
-    return spec.cast.block == blocks.TENSOR or spec.cast.block[0] == 1
-
-
-def can_recast(spec: OperandSpec, later: OperandSpec | None) -> bool:
-    """Whether FP8 values can serve for the `later` cast of their transpose, to save a gather.
-
-    From one power of two to another, only what underflowed the first time is lost.
-    """
-    return later is not None and (_same_blocks(spec, later) or spec.cast.power_of_two)
-
-
-def gather_tokens(
-    shard: Tensor, tokens: Sharding, spec: OperandSpec, bins: Tensor | None
-) -> tuple[Operand, Tensor | None]:
-    """Every token as a row of FP8, and the amax if there is one scale."""
-    block = spec.cast.block
-    cast = dataclasses.replace(spec.cast, block=block[:1] * (shard.ndim - 1) + block[1:])
-    parcel = Parcel(shard, tokens, dataclasses.replace(spec, cast=cast, stored=True), bins).agreed()
-    data, scale, _ = parcel.start_gather()()
-    assert scale is not None
-    amax = None if parcel.amax is None else parcel.amax.reshape(1, 1)
-    return Operand(data.flatten(0, -2), scale.flatten(0, -2)), amax

@@ -32,6 +32,7 @@ from fp8fn.parallel._comm.mesh import ALONE, axes_of, span
 from fp8fn.parallel._linear import prefetch
 from fp8fn.parallel._model import arrangement, experts, mixins
 from fp8fn.parallel._model.loss import MeshLosses
+from fp8fn.parallel._model.overlap import has_transfers, overlap_layers
 from fp8fn.parallel._pipeline.method import _Microbatched
 from fp8fn.parallel._pipeline.probe import probe
 from fp8fn.parallel._pipeline.stages import Stages, check_options, cut
@@ -67,6 +68,7 @@ def parallelize(
     compile: Globs = (),
     microbatches: int | None = None,
     stages: Stages = None,
+    overlap: bool = False,
 ) -> "Parallelized":
     """`transform`, with parameters and work sharded over `mesh`. Every rank passes the same module.
 
@@ -98,6 +100,8 @@ def parallelize(
       shape. It is gathered once for all of them.
     - "gather_values": a module that reads its first argument, which is gathered in high precision.
 
+    With `overlap`, column and row layers under "split" multiply some tokens while others travel.
+
     A LoRA layer takes a style as its base layer would, so a PEFT model needs no other plan.
 
     Call `apply` in the body of `shard_map`, with `specs` for the parameters, `P()` for the state
@@ -108,10 +112,10 @@ def parallelize(
     check_options(ranks, stages, microbatches)
     options = module, mesh, selection, training, plan, fp8_ring, fuse, microbatches or ranks
     if ranks == 1:
-        return Parallelized(*options)
+        return Parallelized(*options, overlap)
     from fp8fn.parallel._pipeline.model import Pipelined  # a subclass
 
-    return Pipelined(*options, stages=stages)
+    return Pipelined(*options, overlap, stages=stages)
 
 
 def check_mesh(
@@ -175,12 +179,14 @@ class Parallelized(_Microbatched, Transformed):
         fp8_ring: bool,
         fuse: bool,
         microbatches: int = 1,
+        overlap: bool = False,
     ) -> None:
         axes = {axis.name: axis for axis in axes_of("parallelize", mesh)}
         self._dp, self._ep, self._cp, self._tp = (axes.get(name, ALONE) for name in AXES[1:5])
         sizes = {name: axis.size for name, axis in axes.items()}
         self._plan, self._sequence = _assign(module, plan, sizes, self._tp.rank)
         self._plan.check_recomputed(selection.recomputed)
+        self._overlap = overlap and has_transfers(self._tp, self._plan.sequence_parallel)
         super().__init__(module, selection, training, fuse)
 
         self.mesh, self.microbatches, self._axes = mesh, microbatches, list(axes.values())
@@ -217,6 +223,8 @@ class Parallelized(_Microbatched, Transformed):
 
     def _wrap(self, module: nn.Module, copy: nn.Module) -> None:
         arrangement.shard_modules(module, copy, self._plan, self._dp, self._tp, self._ep)
+        if self._overlap:
+            overlap_layers(copy)
         if self._sequence:
             context_parallel.open_attention(copy, self._sequence)
         super()._wrap(module, copy)
