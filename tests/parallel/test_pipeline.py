@@ -1,5 +1,8 @@
 """Stages and microbatches, against the module's own autograd in one process."""
 
+import importlib
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -245,3 +248,13 @@ def test_microbatches_of_bf16_are_summed_in_fp32():
     )
     assert_same(grads, one[1][0])
     assert_same(grads["model.norm.weight"], expected, 0.05)
+
+
+@pytest.mark.slow
+def test_each_of_two_ranks_needs_little_over_half_the_memory(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    peak = importlib.import_module("pipeline_memory").peak
+    module = language_model(tie_word_embeddings=False, hidden_size=240, intermediate_size=512)
+    tokens, options = batch(2)[0], {"microbatches": 2, "recipe": "none"}
+    alone = peak(module, tokens, 1, 0, **options)
+    assert all(0.4 < peak(module, tokens, 2, rank, **options) / alone <= 0.6 for rank in (0, 1))

@@ -62,9 +62,10 @@ class Link:
         ]
 
     def run(self, operations: list[dist.P2POp]) -> None:
-        """Without a schedule, and to their end."""
-        for work in dist.batch_isend_irecv(operations) if operations else ():
-            work.wait()
+        """Without a schedule. Not as a batch, whose first in NCCL would wait for all ranks."""
+        for x in operations:
+            peer = {"group_dst" if x.op is dist.isend else "group_src": x.group_peer}
+            x.op(x.tensor, group=self._group, tag=x.tag, **peer).wait()
 
     def close(self) -> None:
         while self._pending:

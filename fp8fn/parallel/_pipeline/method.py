@@ -12,7 +12,7 @@ from fp8fn._autodiff.enclosing import mapped_axes
 from fp8fn._checks import some
 from fp8fn._internals import is_transformed
 from fp8fn._layers.cross_entropy import IGNORED, as_labels
-from fp8fn._model.arguments import Params, check_params
+from fp8fn._model.arguments import Params, check_names, check_params
 from fp8fn._model.calls import Buffers
 from fp8fn._model.context import Context
 from fp8fn._model.load import Load
@@ -109,11 +109,14 @@ class _Microbatched(Transformed):
         differentiate, device = where == _WHERE, check_params(params, self._shapes, where)
         count, has_labels = self.microbatches if differentiate else 1, target[0] is not None
         is_asked = has_labels and asks_for_balancing(self._config, batch.kwargs)
-        batch = self._labelled(where, batch, *target, is_asked)
+        batch = self._labelled(where, batch, *target)
         batches = microbatches.split(where, batch, count) if self.microbatches > 1 else [batch]
         balance = bool(self._balanced) and (is_asked or with_load)
         tally = functools.partial(Tally, self, device, count=with_load, balance=balance)
         buffers = self.buffers if buffers is None else buffers
+        # Here, so that all ranks raise, and not just the first stage's.
+        check_names("buffers", buffers, self.buffers, where)
+        self._table.state_inputs(state, device)
         call = Call(params, state, buffers, batches, _loss, self._weights(batches, device), tally())
         if balance and count > 1 and not balance_microbatches:
             ahead = call._replace(tally=tally())
@@ -132,7 +135,6 @@ class _Microbatched(Transformed):
         labels: Any,
         shift_labels: Any,
         ignore_index: int,
-        asks_for_balancing: bool,
     ) -> Microbatch:
         """With each token's label. A batch that is not split may leave `labels` to the model."""
         kwargs = dict(batch.kwargs)
@@ -146,12 +148,14 @@ class _Microbatched(Transformed):
             )
         ids = as_labels(where, shift_labels if labels is None else labels)
         ids = ids if ignore_index == IGNORED else ids.masked_fill(ids == ignore_index, IGNORED)
-        kwargs |= {"output_router_logits": False} if self._balanced else {}
+        is_asked = asks_for_balancing(self._config, kwargs)
+        if self._balanced or (is_asked and labels is None):  # a `Tally` has that loss
+            kwargs["output_router_logits"] = False
         if labels is None:
             return batch._replace(kwargs=kwargs, labels=ids)
         if self.microbatches == 1:
             return batch._replace(kwargs=kwargs | {"labels": ids})
-        if asks_for_balancing and not self._balanced:
+        if is_asked and not self._balanced:
             raise ValueError(
                 f"{where}: this model's balancing loss is of its own kind, and would be that of "
                 "one stage or microbatch. Pass output_router_logits=False."

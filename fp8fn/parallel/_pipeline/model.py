@@ -21,10 +21,10 @@ from fp8fn.parallel._comm.mesh import axis_of, span
 from fp8fn.parallel._model.parallelize import Parallelized
 from fp8fn.parallel._pipeline import messages, standins
 from fp8fn.parallel._pipeline.link import FORWARD
-from fp8fn.parallel._pipeline.messages import Entry, Form, dtype_name, dtype_of
+from fp8fn.parallel._pipeline.messages import Entry, Form, dtype_of
 from fp8fn.parallel._pipeline.microbatches import Microbatch, check_by_token
 from fp8fn.parallel._pipeline.passes import Call
-from fp8fn.parallel._pipeline.probe import probe
+from fp8fn.parallel._pipeline.probe import asks_for_balancing, probe
 from fp8fn.parallel._pipeline.relay import Relay
 from fp8fn.parallel._pipeline.schedule import Schedule
 from fp8fn.parallel._pipeline.stages import Stage, Stages, cut
@@ -101,20 +101,15 @@ class Pipelined(Parallelized):
         dtype = functools.reduce(torch.promote_types, map(dtype_of, call.params.values()))
         return both[0].to(wide(dtype)), both[1].to(term.dtype)
 
-    def _dtypes_before_blocks(self, params: Params) -> dict[str, str]:
-        """Those of the first stage's parameters outside its blocks, as far as they are used."""
-        inside = tuple(f"{name}." for name in self._flow.blocks)
-        names = [x for x in self._flow.reads[0] if x in params and not str(x).startswith(inside)]
-        return {name: dtype_name(dtype_of(params[name])) for name in sorted(map(str, names))}
-
     def _likely_form(self, stage: Stage, call: Call, differentiate: bool) -> Form:
         """In a trace there is no stage before, so the message is taken from the trial's."""
         tokens = check_by_token("apply", call.batches[0])
         rows, length = self._shard_sequence(tokens).shape
         if self._plan.sequence_parallel:
             length = span(length, self._tp.size, self._tp.rank)[1]
-        dtypes = self._dtypes_before_blocks(call.params)
-        usual = getattr(torch, next(iter(dtypes.values())))
+        slots = sorted(str(x) for x in self._flow.reads[0] if x in call.params)
+        outside = [x for x in slots if not is_inside(x, self._flow.blocks[0])]
+        usual = dtype_of(call.params[(outside or slots)[0]])  # the embedding's
 
         def make(_: Any, entry: Entry) -> Tensor:
             is_real, shape = (
@@ -125,7 +120,7 @@ class Pipelined(Parallelized):
             return x.requires_grad_(is_real and differentiate)
 
         return messages.pack(
-            (messages.build(self._flow.forms[stage.start - 1], make), {}, dtypes)
+            (messages.build(self._flow.forms[stage.start - 1], make), {})
         ).form
 
     def apply(self, params: Params, state: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -182,7 +177,7 @@ class Pipelined(Parallelized):
         if batch.kwargs.get("labels") is not None:
             raise ValueError("apply: on the axis 'pp' it gives only logits. Pass labels to loss.")
         check_by_token("apply", batch)
-        if self._balanced:
+        if asks_for_balancing(self._config, batch.kwargs):
             batch = batch._replace(kwargs=batch.kwargs | {"output_router_logits": False})
         device, last = check_params(params, self._shapes), self._pp.size - 1
         tally = Tally(self, device, count=with_load, balance=with_load)

@@ -168,7 +168,8 @@ class _Run:
         if asks_for_balancing(base_model(self.copy).config, {}):
             options["output_router_logits"] = False
         head = self.copy.get_submodule(find_head(self.copy) or "")
-        head.register_forward_hook(lambda _, __, logits: logits + torch.randn(logits.shape))
+        # Zeros for weights give the same loss for any labels, or NaN.
+        head.register_forward_hook(lambda _, __, y: y.nan_to_num() + torch.randn(y.shape))
         with (
             torch.random.fork_rng(devices=[]),
             torch.no_grad(),

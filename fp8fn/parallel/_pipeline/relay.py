@@ -34,9 +34,8 @@ class _Flight:
 class Relay(Passes):
     """A schedule calls these methods with a stage and the number of a microbatch.
 
-    A message has what a block hands on, the routers' sums, and the dtypes of the first stage's
-    embeddings, in which every stage makes its masks. Its form goes ahead of a call's first one,
-    which the receiver has to wait for anyway.
+    A message has what a block hands on, and the routers' sums. Its form goes ahead of a call's
+    first one, which the receiver has to wait for anyway.
     """
 
     def __init__(self, model: Any, call: Call, *, differentiate: bool) -> None:
@@ -74,23 +73,21 @@ class Relay(Passes):
     def forward(self, stage: Stage, number: int) -> None:
         flight = self._flights.setdefault((stage.index, number), _Flight())
         flow, visit = self.model._flow, Visit(self.model._flow, stage)
-        if stage.index == 0:
-            sums, dtypes = {}, self.model._dtypes_before_blocks(self.call.params)
-        else:
+        sums = {}
+        if stage.index > 0:
             form = self._arriving[stage.index]
             flight.anchors = [self._anchor(x) for x in entries(form) if x.requires_grad]
             copies = functools.partial(self._copies, form, flight.received, flight.anchors)
-            sums, dtypes = copies(1), copies(2)
-            visit.received, flight.received = functools.partial(copies, 0), []
+            sums, visit.received, flight.received = copies(1), functools.partial(copies, 0), []
         if stage.index not in self._params:
-            self._params[stage.index] = self._with_stand_ins(stage, dtypes)
+            self._params[stage.index] = self._with_stand_ins(stage)
         part, params = self.model._parts[stage], self._params[stage.index]
         sums = self.through(part, params, number, sums, visit)
         sent, visit.received, visit.sent = visit.sent, None, None  # the context may live on
         if not stage.is_last:
             assert sent is not None, "the model skipped a block that its trial called"
             unread = [(0, *path) for path in _unread(flow, stage.stop - 1)]
-            form, flight.sent = messages.pack((sent, sums, dtypes), unread)
+            form, flight.sent = messages.pack((sent, sums), unread)
             if self._leaving.setdefault(stage.index, form) != form:
                 raise ValueError(
                     f"value_and_grad: what {flow.blocks[stage.stop - 1]!r} hands on differs in "
@@ -146,13 +143,12 @@ class Relay(Passes):
             tensors = [x.clone() if anchor is None else x + anchor for x, anchor in own]
         return messages.unpack(Message(parts[index], tensors), self.link.device)
 
-    def _with_stand_ins(self, stage: Stage, dtypes: dict[str, str]) -> dict[str, Any]:
+    def _with_stand_ins(self, stage: Stage) -> dict[str, Any]:
         """All parameters, as the stage's part of the model takes them."""
         params = {name: self.call.params[name] for name in stage.params}
         for name, shape in self.model._parts[stage]._shapes.items():
             if name not in params:
-                dtype = getattr(torch, dtypes[name]) if name in dtypes else None
-                dtype = dtype or messages.dtype_of(self.call.params[name])
+                dtype = messages.dtype_of(self.call.params[name])
                 params[name] = placeholder(shape, dtype, self.link.device)
         return params
 
