@@ -18,8 +18,8 @@ _TEMPERATURE = 0.7
 
 def _in_eval_mode(job: Job, trained: Parallelized, recipe: str) -> Parallelized:
     module, mesh = job.source.module, trained.mesh
-    options = {"skip": job.skip, "training": False} | job.options.pipeline
-    model = parallel.parallelize(module, mesh, recipe, **options)
+    pipeline = job.options.pipeline
+    model = parallel.parallelize(module, mesh, recipe, skip=job.skip, training=False, **pipeline)
     model.buffers.update(trained.buffers)
     return model
 

@@ -265,10 +265,11 @@ def _record_step(
         return {n: p if n in masters else p.bfloat16() for n, p in (params | frozen).items()}
 
     def loss(params: Tensors, state: Any, tokens: Tensor) -> Tensor:
-        params = narrowed(params)
+        # Labels of their own, or a shallow model alone would shift them in the embedding's kernel.
+        params, labels = narrowed(params), torch.empty_like(tokens)
         if chunked:
-            return model.loss(params, state, tokens, labels=tokens, use_cache=False)
-        return model.apply(params, state, tokens, labels=tokens, use_cache=False).loss
+            return model.loss(params, state, tokens, labels=labels, use_cache=False)
+        return model.apply(params, state, tokens, labels=labels, use_cache=False).loss
 
     mapped: Callable[..., Tensor] = loss
     norm_of: Callable[[Tensors], Tensor] = optim.global_norm

@@ -137,9 +137,8 @@ def test_empty_state_is_measured_by_fewer_programs_than_tiles(device, monkeypatc
 def test_observation(dtype, device):
     for value in [0.0, 1e-42, 1.0, 448.0, 448.1, 3e38, math.inf, math.nan]:
         amax = torch.full((1, 1), value)
-        assert torch.equal(
-            triton_casts.observe([amax.to(device)], (dtype,))[0].cpu(), scales.observe(amax, dtype)
-        )
+        (found,) = triton_casts.observe([amax.to(device)], (dtype,))
+        assert torch.equal(found.cpu(), scales.observe(amax.reshape(()), dtype))
 
 
 def test_views_and_broadcasts(device):

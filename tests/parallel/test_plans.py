@@ -14,8 +14,8 @@ from fp8fn import checkpoint
 from fp8fn.parallel import P, check_mesh, parallelize, unshard
 from fp8fn.parallel._plan.assign import assign
 from fp8fn.parallel._plan.repeats import find_repeats
+from tests.parallel.adapters import gradients, own_gradients, packed
 from tests.parallel.models import batch, language_model, loss_and_grads, own_loss_and_grads
-from tests.parallel.test_lora import gradients, own_gradients, packed
 from tests.ranks import every_rank
 from tests.support import assert_same, with_lora
 

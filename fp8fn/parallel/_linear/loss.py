@@ -135,7 +135,8 @@ def _loop(x: Tensor, *args: Any) -> list[Tensor]:
     It keeps those in one order on all ranks, and could otherwise move others past the operator's.
     """
     *first, axis, start, size = args
-    run = functools.partial(sharded_cross_entropy, x, *[*first, axis.group, axis.size, start, size])
+    run: Any = sharded_cross_entropy
+    run = functools.partial(run, x, *first, axis.group, axis.size, start, size)
     if not is_traced(x):
         return run(None)
     cotangent = args[1][-1]  # which keeps backward's collectives out of forward

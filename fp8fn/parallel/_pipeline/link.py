@@ -65,7 +65,8 @@ class Link:
         """Without a schedule. Not as a batch, whose first in NCCL would wait for all ranks."""
         for x in operations:
             peer = {"group_dst" if x.op is dist.isend else "group_src": x.group_peer}
-            x.op(x.tensor, group=self._group, tag=x.tag, **peer).wait()
+            work: Any = x.op(x.tensor, group=self._group, tag=x.tag, **peer)
+            work.wait()
 
     def close(self) -> None:
         while self._pending:

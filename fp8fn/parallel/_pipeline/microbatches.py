@@ -64,9 +64,9 @@ def split(where: str, batch: Microbatch, count: int) -> list[Microbatch]:
                 raise TypeError(f"{where}: {name} must be a tensor, not {type(x).__name__}.")
             return x
         dim = int(name == "position_ids" and x.ndim == 3)  # multimodal ones have a dim before
+        if x.ndim == 1 or (x.shape[dim] == 1 and rows > 1):  # the same for all rows
+            return x
         if x.shape[dim] != rows:
-            if x.shape[dim] == 1 or x.ndim == 1:
-                return x
             raise ValueError(f"{where}: {name} has {x.shape[dim]} rows, but the tokens {rows}.")
         own, first = x.tensor_split(count, dim)[index], x.narrow(dim, 0, 1)
         if own.shape[dim] * count >= rows:

@@ -119,9 +119,7 @@ class Pipelined(Parallelized):
             x = torch.empty(shape, dtype=usual if is_real else entry.dtype, device="meta")
             return x.requires_grad_(is_real and differentiate)
 
-        return messages.pack(
-            (messages.build(self._flow.forms[stage.start - 1], make), {})
-        ).form
+        return messages.pack((messages.build(self._flow.forms[stage.start - 1], make), {})).form
 
     def apply(self, params: Params, state: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.apply_with_buffers(params, state, self.buffers, *args, **kwargs)[0]

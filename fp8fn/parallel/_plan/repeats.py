@@ -24,7 +24,7 @@ def find_repeats(module: nn.Module) -> dict[str, str]:
 
     The first two of a kind both run, since the first may hand something on. So does a list's last.
     """
-    repeats = {}
+    repeats: dict[str, str] = {}
     for names in block_lists(module):
         alike: dict[str, list[str]] = {}
         for index, name in enumerate(names[:-1]):
