@@ -11,14 +11,14 @@ from fp8fn.kernels import targets
 from fp8fn.optim._presets import preset
 from tests.kernels.attention_rules import stand_ins
 from tests.kernels.gemm_rules import Gemm
-from tests.support import ALL_RECIPES, tiny_llama
+from tests.support import tiny_llama
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs this route itself")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.usefixtures("interpreter")
-@pytest.mark.parametrize("recipe", ALL_RECIPES)
+@pytest.mark.parametrize("recipe", ["none", "delayed", "rowwise", "blockwise", "mxfp8"])
 def test_a_tiny_model_has_the_losses_of_the_cpu_route(recipe, monkeypatch):
     module, tokens = tiny_llama(num_hidden_layers=1), torch.randint(64, (2, 9))
     packed = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]] * 2)

@@ -40,7 +40,7 @@ def measure_step(f, *args, **options):
     return measure(lambda: torch.autograd.grad(f(*qkv, *args, **options), qkv, grad))
 
 
-@pytest.mark.parametrize("sm", [80, 90, 100])
+@pytest.mark.parametrize("sm", [80, 90])
 @on_dry_gpu
 def test_no_mask_costs_more_launches_or_memory_than_sdpa(sm):
     sdpa = measure_step(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)

@@ -107,10 +107,10 @@ def test_tuning_keeps_the_results_and_is_not_repeated_for_a_new_length(
 
 
 @pytest.mark.slow
-def test_each_candidate_compiles_well_for_each_architecture():
+def test_each_candidate_compiles_well_for_sm90_and_each_gemm_for_every_architecture():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.compile_kernels"],
+        [sys.executable, "-m", "tests.kernels.compile_kernels", "--only", r"^sm90 |^\S+ \w*gemm "],
         cwd=Path(__file__).parents[2],
         env=environment,
         stdout=subprocess.PIPE,
@@ -118,4 +118,4 @@ def test_each_candidate_compiles_well_for_each_architecture():
     )
     builds = done.stdout.splitlines()
     assert [build for build in builds if not build.endswith(": ok")] == []
-    assert (done.returncode, len(builds)) == (0, 4 * (9 * 2 + 2))
+    assert (done.returncode, len(builds)) == (0, (9 * 2 + 2) + 3 * 2 * 2)

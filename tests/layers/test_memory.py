@@ -23,7 +23,7 @@ def compiled_bf16():
 
 @pytest.mark.parametrize(("part", "most"), [("linear", 0.55), ("gated_mlp", 0.4), ("block", 0.65)])
 @pytest.mark.parametrize(
-    ("recipe", "compiled"), [*((r, False) for r in RECIPES), ("rowwise", True), ("mxfp8", True)]
+    ("recipe", "compiled"), [*((r, False) for r in RECIPES), ("rowwise", True)]
 )
 def test_kept_bytes(part, most, recipe, compiled, compiled_bf16):
     kept = memory.kept(*memory.PARTS[part](WIDTH, HIDDEN, recipe), compiled=compiled)

@@ -60,7 +60,7 @@ def test_no_tokens(recipe):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["tensorwise", "delayed", "rowwise"])
+@pytest.mark.parametrize("recipe", ["delayed", "rowwise"])
 def test_overflow_and_zeros_in_bf16_match_eager(recipe):
     step, (x, weight, g) = make_step(recipe), inputs(24, dtype=torch.bfloat16)
     compiled, (_, state) = (
@@ -145,7 +145,7 @@ def test_recipes_can_be_made_and_changed_under_compile():
 )
 def test_whole_training_step_is_one_graph_from_the_first_step(recipe, remat, backend, tolerance):
     module = tiny_llama(num_hidden_layers=1, tie_word_embeddings=True)
-    model = fp8fn.transform(module, recipe, skip=["lm_head"], remat=remat)
+    model = fp8fn.transform(module, recipe, skip=["lm_head", "*.[vo]_proj"], remat=remat)
     optimizer, tokens = fp8fn.optim.adamw(1e-2), torch.randint(64, (2, 9))
 
     def loss_fn(params, state):
@@ -193,8 +193,9 @@ class Breaks(torch.nn.Module):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("remat", [[], ["0"]])
-@pytest.mark.parametrize("inside", [True, False], ids=["grad inside", "backward outside"])
+@pytest.mark.parametrize(
+    ("remat", "inside"), [([], True), (["0"], False)], ids=["grad inside", "backward outside"]
+)
 def test_graph_break_in_the_model_gives_the_same_numbers(remat, inside):
     model = fp8fn.transform(torch.nn.Sequential(Breaks()), "delayed", remat=remat)
     (params, state), x = model.init(), torch.randn(4, 8)

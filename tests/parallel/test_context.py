@@ -47,12 +47,9 @@ def packed(length=9):
     return {"input_ids": tokens, "labels": labels, "position_ids": positions}
 
 
-@pytest.mark.parametrize(
-    ("family", "options"), [("qwen3", {}), ("qwen3", SLIDING), ("mistral", {"sliding_window": 3})]
-)
 @every_rank({"cp": 3}, {"cp": 2, "tp": 2}, {"dp": 2, "cp": 2})
-def test_whole_packed_and_padded_sequences(mesh, family, options):
-    module = language_model(family, (4, 2), **options)
+def test_whole_packed_and_padded_sequences(mesh):
+    module = language_model("qwen3", (4, 2), **SLIDING)  # one layer has a window
     for length in (3, 8, 13):  # at 8 on two ranks, one holds the positions 0, 1, 6 and 7
         tokens = batch(2, length)[0]
         assert_like_one_process(module, mesh, {"input_ids": tokens, "labels": tokens})

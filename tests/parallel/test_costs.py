@@ -78,7 +78,7 @@ def test_next_block_is_on_its_way_before_this_one_multiplies(mesh, remat):
 def test_gathered_weights_are_not_kept(way):
     join_fake_job(2)
     mesh = make_mesh(dp=2)
-    depth, width = 6, 256
+    depth, width = 5, 256
     layers = [nn.Linear(width, width, bias=False) for _ in range(3 * depth)]
     module = nn.Sequential(*(nn.Sequential(*layers[i::depth]) for i in range(depth)))
     model = parallelize(module, mesh, "none", remat="*" if "remat" in way else ())

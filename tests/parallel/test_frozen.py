@@ -97,7 +97,7 @@ def test_weights_travel_as_they_are_stored(mesh):
 
 
 @pytest.mark.slow
-@every_rank({"dp": 2}, {"tp": 2})
+@every_rank({"dp": 2})  # test_lora.py compiles stored weights on "tp"
 def test_compiles_as_one_graph(mesh):
     model, data = parallelize(with_frozen_matrices(), mesh, skip="lm_head"), batch()
     compiled = gradients(

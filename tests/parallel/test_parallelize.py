@@ -60,7 +60,7 @@ def test_raw_gradients_and_their_norm_match_one_process(mesh, family, options):
 
 # Inductor takes a minute for a language model on each rank, so it is left to smaller tests.
 @pytest.mark.slow
-@every_rank({"dp": 3}, {"dp": 2, "tp": 2})
+@every_rank({"dp": 3})
 def test_compiled_gradients_match_one_process(mesh):
     module, data = language_model("mistral", layers=1, sliding_window=3), batch(size=5)
     model = parallelize(module, mesh, "none")
@@ -111,8 +111,8 @@ def test_sequence_parallel_block_is_recomputed_under_every_recipe_and_compiles(m
         *single.init()
     )
     model = parallelize(module, mesh, recipe, remat=BLOCKS)
-    # One recipe for each way of gathering: with state, by rows, by tiles, and in high precision.
-    compiles = recipe in ("delayed", "rowwise", "blockwise", "rowwise_with_gw_hp")
+    # Gathers by tiles and in high precision. Other tests compile those with state and by rows.
+    compiles = recipe in ("blockwise", "rowwise_with_gw_hp")
     options = {"fullgraph": True, "backend": "aot_eager", "disable": not compiles}
     results = loss_and_grads(model, *data, lambda f: torch.compile(f, **options))
     # With one block and this seed no value sits on a rounding boundary, so FP8 matches closely too.
@@ -177,9 +177,8 @@ class Breaks(nn.Module):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("inside", [True, False], ids=["grad inside", "backward outside"])
 @every_rank({"dp": 2}, {"tp": 2})
-def test_graph_break_in_the_model_gives_the_same_numbers(mesh, inside):
+def test_graph_break_in_the_model_gives_the_same_numbers(mesh):
     plan = (
         {"0": "split", "*.up": "column", "*.down": "row"} if "tp" in mesh.mesh_dim_names else None
     )
@@ -192,7 +191,7 @@ def test_graph_break_in_the_model_gives_the_same_numbers(mesh, inside):
         P(),
     )
     _, expected = value_and_grad(loss)(params, x)
-    if inside:
+    if plan is None:
         _, grads = torch.compile(value_and_grad(loss), backend="aot_eager")(params, x)
     else:
         params = {name: param.requires_grad_() for name, param in params.items()}

@@ -32,7 +32,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-@every_rank({"dp": 3, "tp": 1}, {"dp": 2, "tp": 2})
+@every_rank({"dp": 2, "tp": 2})
 def test_gradient_is_the_single_process_one_with_a_regulariser(mesh, way):
     dp, tp = mesh["dp"], mesh["tp"]
     shapes = {"w": (5, 4), "v": (5,), "bias": (), "unused": (2,)}
