@@ -19,8 +19,9 @@ def tables(rows: list[Row], axes: list[str]) -> str:
         f"built and run on tokens alone, and {len(ordinary)} of those have ordinary attention.",
         _counts(built, ordinary, axes),
         *_by_type(built, axes),
-        "Not built: " + ", ".join(row["type"] for row in rows if row not in built) + ".",
     ]
+    if missing := [row["type"] for row in rows if row not in built]:
+        parts.append(f"Not built: {', '.join(missing)}.")
     return "\n\n".join(part if "\n" in part else textwrap.fill(part, 100) for part in parts)
 
 
@@ -51,7 +52,7 @@ def _by_type(built: list[Row], axes: list[str]) -> list[str]:
     ]
     for cells, names in sorted(alike.items(), key=lambda item: -len(item[1])):
         lines.append(f"| {', '.join(names).replace('*', '†')} | {' | '.join(cells)} |")
-    return ["\n".join(lines), "\n".join(f"{n}. {cause}" for cause, n in causes.items()) + "\n"]
+    return ["\n".join(lines), "\n".join(f"{n}. {cause}" for cause, n in causes.items())]
 
 
 def _cell(outcome: str, note: str, causes: dict[str, int]) -> str:
@@ -69,5 +70,7 @@ def _cell(outcome: str, note: str, causes: dict[str, int]) -> str:
 def _cause(message: str) -> str:
     """The first sentence of an error, without the names that would tell one type from another."""
     cause = re.split(r"\. ", message.partition(": ")[2])[0].rpartition("because ")[2]
-    cause = re.sub(r"'[\w.]*\.[\w.]*'|\b[A-Z]\w*[a-z]\w*[A-Z]\w*|\[.*\]", "…", cause)
+    for words in ("a module", "another", "a third"):
+        cause = re.sub(r"'\w*\.[\w.]*'(, a \w+,)?", words, cause, count=1)
+    cause = cause.replace("their linear", "its linear")
     return cause[:1].upper() + cause[1:].rstrip(".") + "."
