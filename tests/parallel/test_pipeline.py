@@ -219,6 +219,8 @@ def test_misuse_is_refused_on_every_rank(mesh):
             fp8fn.value_and_grad(f)(params)
     with pytest.raises(ValueError, match="but not pixel_values"):
         model.value_and_grad(params, state, tokens, labels=labels, pixel_values=torch.ones(4, 3))
+    with torch.inference_mode(), pytest.raises(ValueError, match=r"under torch\.inference_mode"):
+        model.value_and_grad(params, state, tokens, labels=labels)
     module.loss_function = lambda logits, **_: logits.square().mean()
     with pytest.raises(NotImplementedError, match="own loss is no plain cross-entropy"):
         parallelize(module, mesh, "none").value_and_grad(params, state, tokens, labels=labels)

@@ -12,6 +12,7 @@ import fp8fn
 from benchmarks.tiny_models import build, tiny_config
 from fp8fn import checkpoint
 from fp8fn.parallel import P, check_mesh, parallelize, unshard
+from fp8fn.parallel._pipeline.probe import label_shift
 from fp8fn.parallel._plan.assign import assign
 from fp8fn.parallel._plan.repeats import find_repeats
 from tests.parallel.adapters import gradients, own_gradients, packed
@@ -61,6 +62,7 @@ def test_fused_projections_and_what_belongs_to_each_head(mesh):
         phi3((6, 1), intermediate_size=22),  # every rank needs the one key-value head
         language_model("cohere", layers=1, use_qk_norm=True, **NO_TOKENS),
         language_model("olmo2", layers=1, hidden_size=24, **NO_TOKENS),
+        language_model("stablelm", (6, 1), 1, hidden_size=48, head_dim=8, qk_layernorm=True),
     ]
     for module in modules:
         for param in module.parameters():
@@ -170,6 +172,18 @@ def test_latent_attention_compiles_as_one_graph(mesh):
     compiled = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
     found = loss_and_grads(parallelize(module, mesh, "none"), *data, compiled)
     assert_same(found, own_loss_and_grads(module, *data), 2e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_the_default_dtype_does_not_change_a_plan(dtype):
+    module = phi3()
+    expected = assign(module, None, 2, 0)
+    try:
+        torch.set_default_dtype(dtype)
+        assert assign(module, None, 2, 0) == expected
+        assert label_shift(module, None) == 1
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_a_refusal_names_its_cause():

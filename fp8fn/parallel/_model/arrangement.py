@@ -85,6 +85,8 @@ def shard_modules(
                 delattr(owner, key)
                 mix_in(owner, mixins.gathering(key))
         resize(owner, plan.sizes.get(name, {}))
+        if name in plan.items:
+            mix_in(owner, mixins.OwnItems, fp8_items=tuple(owner[i] for i in plan.items[name]))
         if name in plan.norms:
             mix_in(owner, mixins.SpanningNorm, fp8_width=plan.norms[name])
         if style == "gather_values":

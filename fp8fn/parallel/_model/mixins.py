@@ -5,7 +5,7 @@ Values in flight, such as a prefetched weight, wait on the modules, which are on
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -255,6 +255,21 @@ class SpanningNorm(OnMesh):
         tp, width = self.fp8_mesh.tp, self.fp8_width
         whole = super().forward(gather_over(x, tp, -1, width))
         return whole.narrow(-1, *span(width, tp.size, tp.rank)).contiguous()
+
+
+class OwnItems(OnMesh):
+    """A list with a module for each head. It holds them all, and shows this rank's."""
+
+    fp8_items: tuple[nn.Module, ...]
+
+    def __len__(self) -> int:
+        return len(self.fp8_items)
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return iter(self.fp8_items)
+
+    def __getitem__(self, index: int) -> nn.Module:
+        return self.fp8_items[index]
 
 
 def sharded_layers(module: nn.Module) -> dict[str, ShardedLinear]:

@@ -75,6 +75,8 @@ class _Microbatched(Transformed):
         """
         if is_transformed() or mapped_axes():
             raise ValueError(f"{_WHERE}: call it outside of shard_map and of torch.func.")
+        if torch.is_inference_mode_enabled():
+            raise ValueError(f"{_WHERE}: there are no gradients under torch.inference_mode().")
         check_params(params, self._shapes, _WHERE)
         frozen = self.frozen if frozen is None else frozen
         if unknown := [repr(name) for name in frozen if name not in params]:

@@ -169,7 +169,7 @@ class _Run:
             options["output_router_logits"] = False
         head = self.copy.get_submodule(find_head(self.copy) or "")
         # Zeros for weights give the same loss for any labels, or NaN.
-        head.register_forward_hook(lambda _, __, y: y.nan_to_num() + torch.randn(y.shape))
+        head.register_forward_hook(lambda _, __, y: y.nan_to_num() + torch.randn_like(y))
         with (
             torch.random.fork_rng(devices=[]),
             torch.no_grad(),

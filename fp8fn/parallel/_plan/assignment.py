@@ -27,6 +27,7 @@ class Assignment:
         rows: for a column layer that every rank stores whole, as when it has fewer heads than
             there are ranks, the output features that this rank computes.
         slices: for a parameter with entries for each head, the dim and this rank's entries.
+        items: for a list with a module for each head, the numbers of this rank's.
         sizes: the numbers of heads and the widths that a module has on this rank.
         norms: the whole width of a norm that spans the features of all ranks.
         last: layers that run after the tokens have been gathered for good.
@@ -37,6 +38,7 @@ class Assignment:
     parts: dict[str, tuple[int, ...]] = field(default_factory=dict)
     rows: dict[str, Spans] = field(default_factory=dict)
     slices: dict[str, dict[str, tuple[int, Spans]]] = field(default_factory=dict)
+    items: dict[str, list[int]] = field(default_factory=dict)
     sizes: dict[str, dict[str, int]] = field(default_factory=dict)
     norms: dict[str, int] = field(default_factory=dict)
     last: Sequence[str] = ()

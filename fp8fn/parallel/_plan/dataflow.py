@@ -8,6 +8,7 @@ input, and the gradient of that share shows the features and the parameters that
 import functools
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ class Unit:
         columns: for each, the output features that each rank needs.
         norms: those between the two that span all features, with their widths.
         slices: for each parameter that ranks need parts of, the dim and each rank's entries.
+        items: for each list with a module for each head, the items that each rank needs.
         guess: which of its owners' sizes change with the features, as in `features.GUESSES`.
     """
 
@@ -38,14 +40,15 @@ class Unit:
     columns: dict[str, list[Spans]]
     norms: dict[str, int] = field(default_factory=dict)
     slices: dict[str, tuple[int, list[Spans]]] = field(default_factory=dict)
+    items: dict[str, list[list[int]]] = field(default_factory=dict)
     guess: int = 0
 
     def repeated(self, original: str, repeat: str) -> "Unit":
         """What of it lies in the block `original`, as it is in `repeat`."""
         rows = list(renamed(dict.fromkeys(self.rows), original, repeat))
-        tables: list[Any] = [self.columns, self.norms, self.slices]
-        columns, norms, slices = (renamed(table, original, repeat) for table in tables)
-        return Unit(rows, columns, norms, slices, self.guess)
+        tables: list[Any] = [self.columns, self.norms, self.slices, self.items]
+        columns, norms, slices, items = (renamed(table, original, repeat) for table in tables)
+        return Unit(rows, columns, norms, slices, items, self.guess)
 
     @property
     def owners(self) -> list[str]:
@@ -157,16 +160,29 @@ class Dataflow:
                 if name in unit.columns:
                     used = [torch.cat([x.flatten(0, -2) for x in used]).any(0)]
                 needs[name].append(used[0])
-        for name in params:
-            for dim in range(self._params[name].ndim):
-                along = [x.movedim(dim, 0).reshape(x.shape[dim], -1).any(1) for x in needs[name]]
-                if any(not torch.equal(x, along[0]) for x in along):
-                    unit.slices[name] = dim, [_spans(x) for x in along]
-                    break
+        if not all(self._note_share(unit, name, needs[name]) for name in params):
+            return False
         unit.columns = {name: [_spans(x) for x in needs[name]] for name in unit.columns}
         unit.norms = {n: w for n, (w, fed) in self._norms.items() if fed & unit.columns.keys()}
         covered = all(torch.stack(needs[name]).any(0).all() for name in unit.columns)
         return covered and any(len(set(spans)) > 1 for spans in unit.columns.values())
+
+    def _note_share(self, unit: Unit, param: str, needs: list[Tensor]) -> bool:
+        """Whether each rank can be given the entries of a parameter that it needs."""
+        used = [bool(x.any()) for x in needs]
+        if any(used) and not all(used):
+            name, _, index = parent_name(param).rpartition(".")
+            if not isinstance(self.probe.module.get_submodule(name), nn.ModuleList):
+                return False
+            for own in compress(unit.items.setdefault(name, [[] for _ in needs]), used):
+                own[:] = sorted({*own, int(index)})
+            return True
+        for dim in range(self._params[param].ndim):
+            along = [x.movedim(dim, 0).reshape(x.shape[dim], -1).any(1) for x in needs]
+            if any(not torch.equal(x, along[0]) for x in along):
+                unit.slices[param] = dim, [_spans(x) for x in along]
+                break
+        return True
 
     def _is_own(self, param: str, unit: Unit) -> bool:
         return any(is_inside(param, owner) for owner in unit.owners)

@@ -79,6 +79,7 @@ class Derivation:
         for name, (dim, spans) in unit.slices.items():
             key = name.rpartition(".")[2]
             result.slices.setdefault(parent_name(name), {})[key] = dim, spans[rank]
+        result.items |= {name: items[rank] for name, items in unit.items.items()}
         result.sizes |= features.local_sizes(probe, unit, ranks, rank)
         result.norms |= unit.norms
 

@@ -70,6 +70,8 @@ def _first_failure(
                 stack.enter_context(_resized(probe.module.get_submodule(name), sizes))
             for name, (dim, spans) in unit.slices.items():
                 stack.enter_context(_sliced(probe.module, name, dim, spans[rank]))
+            for name, items in unit.items.items():
+                stack.enter_context(_shortened(probe.module, name, items[rank]))
         try:
             check_close(probe.run(before, after), recording.result)
         except Exception:  # code that cannot take shards fails in its own ways
@@ -132,3 +134,13 @@ def _sliced(module: nn.Module, name: str, dim: int, spans: Spans) -> Iterator[No
         yield
     finally:
         held[key] = whole
+
+
+@contextlib.contextmanager
+def _shortened(module: nn.Module, name: str, items: list[int]) -> Iterator[None]:
+    whole = module.get_submodule(name)
+    module.set_submodule(name, nn.ModuleList(whole.get_submodule(str(i)) for i in items))
+    try:
+        yield
+    finally:
+        module.set_submodule(name, whole)

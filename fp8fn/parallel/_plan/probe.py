@@ -48,7 +48,8 @@ class Probe:
         self.model = adapters.base_model(self.module)
         use_cpu_attention(self.module)
         self._generator = torch.Generator().manual_seed(0)
-        self._noise = torch.rand(_NOISE, generator=self._generator, device="cpu") / 2 + 0.25
+        self._noise = torch.empty(_NOISE, dtype=torch.float32, device="cpu")
+        self._noise.uniform_(0.25, 0.75, generator=self._generator)
         self.layers: dict[str, tuple[int, int]] = {}
         fills = {id(x): _on_cpu(buffers[name]) for name, x in self.module.named_buffers()}
         for param in self.module.parameters():
