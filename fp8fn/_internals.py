@@ -1,9 +1,10 @@
 """Every use of a private interface of torch or optree, in one place."""
 
+import contextlib
 import dataclasses
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import optree
@@ -309,6 +310,30 @@ def group_ranks(name: str) -> tuple[list[int], int]:
     """The ranks of the process group that a collective names, and this one's place among them."""
     group = torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
     return torch.distributed.get_process_group_ranks(group), group.rank()
+
+
+@contextlib.contextmanager
+def one_gloo_worker() -> Iterator[None]:
+    """Each gloo group that is made within this block gets one worker thread, and not two.
+
+    torch's workers note the name of their last collective in one string, without a lock. Now and
+    then one writes to memory that the other has freed, and the rank later aborts in `malloc`.
+    """
+    c10d: Any = torch.distributed.distributed_c10d
+    gloo = c10d.ProcessGroupGloo
+
+    class OneWorker(gloo):  # type: ignore[misc, valid-type]
+        def __init__(self, store: Any, rank: int, size: int, **settings: Any) -> None:
+            # A group of one rank shows what torch would choose, such as the network interfaces.
+            options = gloo(torch.distributed.HashStore(), 0, 1, **settings).options
+            options._threads = 1
+            super().__init__(store, rank, size, options)
+
+    c10d.ProcessGroupGloo = OneWorker  # `new_group` passes no options on to gloo
+    try:
+        yield
+    finally:
+        c10d.ProcessGroupGloo = gloo
 
 
 def fake_store() -> Any:

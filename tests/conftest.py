@@ -33,8 +33,6 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("ranks"):  # one worker takes them, so ranks are started once
             item.add_marker(pytest.mark.xdist_group("ranks"))
-            # Only if a rank's process dies, not if a test fails: see CONTRIBUTING.md.
-            item.add_marker(pytest.mark.flaky(reruns=1, only_rerun="^EOFError"))
 
 
 def pytest_runtest_setup(item):

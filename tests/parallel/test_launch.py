@@ -91,3 +91,11 @@ def test_ranks_listen_on_loopback_only(mesh):
 def test_fp8_goes_to_the_ranks_and_comes_back():
     q = quantize(torch.randn(3, 4), block=(1, -1))
     assert_same(launch(lambda q: (q.mT, q.data[1:]), 1, q), [(q.mT, q.data[1:])])
+
+
+@every_rank({"dp": 2}, {"dp": 2, "tp": 2})
+def test_gloo_groups_have_one_worker_so_that_none_race(mesh):
+    for group in torch.distributed.group.WORLD, *mesh.get_all_groups():
+        backend = group._get_backend(torch.device("cpu"))
+        assert isinstance(backend, torch.distributed.distributed_c10d.ProcessGroupGloo)
+        assert backend.options._threads == 1

@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from fp8fn._internals import one_gloo_worker
+
 
 class Axis(NamedTuple):
     """One axis of a mesh as this rank sees it. The default is an axis of this rank alone.
@@ -106,7 +108,8 @@ def make_mesh(**sizes: int) -> DeviceMesh:
         )
     join_job()
     device = "cuda" if "nccl" in dist.get_backend() else "cpu"
-    return init_device_mesh(device, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    with one_gloo_worker():
+        return init_device_mesh(device, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
 def _is_in_job() -> bool:
@@ -132,7 +135,8 @@ def join(**options: Any) -> None:
     on_gpus = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     if on_gpus:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
-    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo", **options)
+    with one_gloo_worker():
+        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo", **options)
 
 
 def loopback_settings() -> dict[str, str]:
