@@ -62,8 +62,8 @@ class Evaluator:
             with autocast(context):
                 shard = self._model.apply_with_buffers(*given, context, use_cache=False)[0].logits
             last = parallel.unshard_sequence(shard, mesh["cp"], context.shape[1])[0, -1]
-            logits = parallel.unshard(last, P("tp"), mesh).float().cpu()
-            probabilities = (logits / _TEMPERATURE).softmax(-1)
+            whole = parallel.unshard(last, P("tp"), mesh) if self._model.shards_logits else last
+            probabilities = (whole.float().cpu() / _TEMPERATURE).softmax(-1)
             if not probabilities.isfinite().all():
                 break
             tokens.append(int(torch.multinomial(probabilities, 1, generator=generator)))

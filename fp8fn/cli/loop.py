@@ -82,7 +82,7 @@ class Loop:
         """Take a step and log it. Returns its figures in words."""
         options, batch = self.job.options, self.job.batches[self.number]
         self.number, self.held_out_loss = self.number + 1, None
-        _seed(options.seed, self.number)
+        self._seed(self.number)
         began = time.perf_counter()
         self.now, results = self.step(self.now, batch)
         values = torch.stack([*results.values()]).tolist()  # the step's one wait for the GPU
@@ -145,7 +145,7 @@ class Loop:
         if not keep or not ranks.on_first(lambda: len(runs.saved_steps(self.folder)) > keep):
             return
         # Only a checkpoint that trains on may displace another, so try it on the next batch.
-        _seed(self.job.options.seed, self.number + 1)
+        self._seed(self.number + 1)
         loss, norm = self.step.try_out(self.now, self.job.batches[self.number])
         if self.health.is_sound(loss, norm):
             ranks.on_first(lambda: runs.prune(self.folder, self.number, keep))
@@ -156,8 +156,7 @@ class Loop:
                 f"{loss:.4g}, with a gradient norm of {norm:.4g}."
             )
 
-
-def _seed(seed: int, step: int) -> None:
-    """Dropout depends on the step and the rank alone, so a resumed run draws the same numbers."""
-    entropy = [seed, step, torch.distributed.get_rank()]
-    torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+    def _seed(self, step: int) -> None:
+        """Dropout depends on the step and the rank alone, so a resumed run draws the same."""
+        entropy = [self.job.options.seed, step, self.step.model.dropout_rank]
+        torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))

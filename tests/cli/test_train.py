@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+from benchmarks.tiny_models import build
 from fp8fn import optim, parallel
 from fp8fn.cli import step
 from fp8fn.cli.batches import IGNORED, Batch
@@ -211,3 +212,11 @@ def test_models_own_code_is_never_run(tmp_path):
     (folder / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     assert_refused(train("--model", folder), "never runs")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.ranks
+def test_a_head_that_stays_whole_on_tp_gives_one_process_sample(tmp_path):
+    flags = [*tiny_run(tmp_path, build("bart")), "--recipe", "none", "--no-pack"]
+    alone, sharded = (train_on(n, *flags, "--tp", n, "--out", f"tp{n}") for n in (1, 2))
+    assert sharded.partition("Training loss")[2] == alone.partition("Training loss")[2] != ""

@@ -3,12 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 
 import fp8fn
 from fp8fn import parallel
 from fp8fn.parallel import P, parallelize, shard, shard_map, unshard
 from tests.losses import plain_loss, pulled_back
-from tests.parallel.models import batch, language_model
+from tests.parallel.models import batch, language_model, loss_and_grads, own_loss_and_grads
 from tests.ranks import every_rank
 from tests.support import ALL_RECIPES, assert_same, peak_bytes, state_for
 
@@ -150,3 +151,38 @@ def test_compiled_step_on_uneven_shards(mesh):
     step = fp8fn.value_and_grad(shard_map(body, mesh, (P(), P("tp"), P("tp")), P()), (0, 1, 2))
     compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
     assert_same(compiled(x, weight, bias), step(x, weight, bias), 1e-6)
+
+
+def with_term(term):
+    """A Llama whose loss becomes `term(loss, logits, hidden)`."""
+    module = language_model()
+
+    class WithTerm(type(module)):
+        def forward(self, input_ids, labels=None, **options):
+            hidden = self.model(input_ids, **options).last_hidden_state
+            logits = self.lm_head(hidden)
+            loss = None if labels is None else self.loss_function(logits, labels, logits.shape[-1])
+            loss = None if labels is None else term(loss, logits, hidden)
+            return transformers.modeling_outputs.CausalLMOutput(loss=loss, logits=logits)
+
+    module.__class__ = WithTerm
+    return module
+
+
+@every_rank({"dp": 2}, {"tp": 2}, {"pp": 2})
+def test_a_term_of_one_ranks_tokens_or_logits_is_refused(mesh):
+    terms = [lambda loss, logits, _: loss.add_(logits.logsumexp(-1).square().mean())]
+    if "tp" not in mesh.mesh_dim_names:
+        terms.append(lambda loss, _, hidden: loss + hidden.square().mean(1)[:, 0].mean())
+    for term in terms:
+        model = parallelize(with_term(term), mesh, "none")
+        tokens = shard(batch()[0], model.batch_spec, mesh)
+        with pytest.raises((ValueError, NotImplementedError), match="shift_labels="):
+            model.value_and_grad(*model.init(), tokens, labels=tokens)
+
+
+@every_rank({"dp": 2})
+def test_a_change_of_the_loss_on_which_the_ranks_agree_is_kept(mesh):
+    module, data = with_term(lambda loss, *_: loss.sqrt()), batch()
+    found = loss_and_grads(parallelize(module, mesh, "none"), *data)
+    assert_same(found, own_loss_and_grads(module, *data), 2e-5)

@@ -111,6 +111,26 @@ def test_code_that_needs_all_features_or_all_tokens_gets_them(mesh):
     assert_same(loss_and_grads(model, *data), own_loss_and_grads(module, *data), 2e-5)
 
 
+@every_rank({"tp": 2})
+def test_a_plan_holds_with_padding_and_says_what_the_ranks_share(mesh):
+    module, (tokens, labels) = build("diffllama", num_hidden_layers=1), batch()
+    mask = (torch.arange(7) < 7 - torch.arange(4)[:, None]).long()
+    model = parallelize(module, mesh, "none")
+    found, (grads, _) = model.value_and_grad(
+        *model.init(), tokens, labels=labels, attention_mask=mask
+    )
+    expected = own_loss_and_grads(module, tokens, labels, attention_mask=mask)
+    assert_same((found, unshard(grads, model.specs, mesh)), expected, 2e-5)
+    assert (model.shards_logits, model.dropout_rank) == (True, 0)
+    assert parallelize(phi3(), mesh).dropout_rank == mesh.get_rank()
+
+
+def test_noise_on_the_embeddings_leaves_the_blocks_sharded():
+    module = phi3()
+    module.model.embed_tokens.register_forward_hook(lambda _, __, y: y + torch.rand_like(y))
+    assert not assign(module, None, 2, 0).whole
+
+
 @pytest.mark.parametrize("training", [True, False])
 def test_a_weight_that_either_mode_reads_for_itself_stays_whole(training):
     module = language_model(layers=1, attention_dropout=0.5)
@@ -189,6 +209,9 @@ def test_the_default_dtype_does_not_change_a_plan(dtype):
 def test_a_refusal_names_its_cause():
     with pytest.raises(ValueError, match=r"tp=4 would cut through a head.*6 query heads and 2 key"):
         check_mesh(phi3(), tp=4)
+    for module in phi3(), language_model(heads=(6, 2), layers=1):  # only the middle rank straddles
+        with pytest.raises(ValueError, match="tp=3 would cut through a head"):
+            check_mesh(module, tp=3)
     with pytest.raises(ValueError, match="nothing to shard in the blocks of MambaForCausalLM"):
         check_mesh(on_meta(tiny_config("mamba", num_hidden_layers=1)), tp=2)
     vision = transformers.ViTConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=2)

@@ -194,7 +194,12 @@ def keeps_some_logits(kwargs: Any) -> bool:
 def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    lacking = {"dropout": bool(options.get("dropout")), "a mask": attention_mask}
+    if options.get("dropout"):
+        raise ValueError(
+            "apply: this attention needs dropout, which the axis 'cp' lacks. Set its rate in the "
+            "config, such as attention_dropout or attn_pdrop, to 0."
+        )
+    lacking = {"a mask": attention_mask}
     lacking["to be called in another way"] = not isinstance(module, RingAttention)
     if name := unknown_option(lacking, set()) or unknown_option(options, OPTIONS):
         raise ValueError(f"apply: this attention needs {name}, which the axis 'cp' lacks.")

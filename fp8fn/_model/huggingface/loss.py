@@ -83,6 +83,12 @@ def has_loss_function(module: nn.Module) -> bool:
     return hasattr(type(module), "loss_function")
 
 
+def has_standard_loss(module: nn.Module) -> bool:
+    """Whether its `loss_function` is transformers' own for a causal language model."""
+    is_replaced = "_loss_function" in vars(module)
+    return has_loss_function(module) and has_causal_loss(module) and not is_replaced
+
+
 def open_loss(module: nn.Module, head: str | None) -> None:
     """Let a call's context replace the head's matmul and the standard loss."""
     if head is not None:
@@ -90,7 +96,7 @@ def open_loss(module: nn.Module, head: str | None) -> None:
     for owner in filter(has_loss_function, module.modules()):
         if vars(owner).get("loss_type", "") is None:  # its default, without a warning in the graph
             vars(owner)["loss_type"] = "ForCausalLM"
-        if has_causal_loss(owner) and "_loss_function" not in vars(owner):
+        if has_standard_loss(owner):
             mix_in(owner, CausalLM)
 
 

@@ -15,7 +15,12 @@ from fp8fn._model.arguments import State
 from fp8fn._model.calls import Tensors
 from fp8fn._model.context import NO_INPUTS, Context, LayerInputs
 from fp8fn._model.huggingface import adapters, context_parallel
-from fp8fn._model.huggingface.loss import LossLabels, as_loss_function, has_loss_function
+from fp8fn._model.huggingface.loss import (
+    LossLabels,
+    as_loss_function,
+    has_loss_function,
+    has_standard_loss,
+)
 from fp8fn._model.huggingface.modules import disable_cache
 from fp8fn._model.huggingface.sequence_inputs import WholeInputs
 from fp8fn._model.huggingface.sequence_plan import SequencePlan, plan_sequence
@@ -33,6 +38,7 @@ from fp8fn.parallel._linear import prefetch
 from fp8fn.parallel._model import arrangement, experts, mixins
 from fp8fn.parallel._model.loss import MeshLosses
 from fp8fn.parallel._model.overlap import has_transfers, overlap_layers
+from fp8fn.parallel._model.own_loss import COUNTED, OWN_LOSS, OwnLoss
 from fp8fn.parallel._pipeline.method import _Microbatched
 from fp8fn.parallel._pipeline.probe import probe
 from fp8fn.parallel._pipeline.stages import Stages, check_options, cut
@@ -46,12 +52,6 @@ from fp8fn.parallel._sharding.shard_map import check_differentiation
 from fp8fn.parallel._sharding.specs import P, match
 
 AXES = ("replica", "dp", "ep", "cp", "tp", "pp")
-
-_OWN_LOSS = (
-    "apply: this model's own loss would be that of one rank's labels. Leave labels out, and pass "
-    "the logits to model.cross_entropy."
-)
-_COUNTED = "{}: all ranks' labels are counted, so pass no num_items_in_batch."
 
 
 def parallelize(
@@ -167,6 +167,8 @@ class Parallelized(_Microbatched, Transformed):
         specs: each parameter's spec, by name. Gradients and AdamW's moments have the same.
         batch_spec: the spec of a tensor whose first dim is the batch.
         microbatches: into how many `value_and_grad` splits this rank's rows.
+        shards_logits: whether "tp" shards the logits of a language model by vocabulary.
+        dropout_rank: a number for this rank's seed, which ranks with the same activations share.
     """
 
     def __init__(
@@ -201,11 +203,17 @@ class Parallelized(_Microbatched, Transformed):
         self._shard_sequence = functools.partial(shard_sequence, axis=self._cp)
         self._vocabulary = vocabulary(module, self._plan, self._tp)
         classes, scattered = (self._vocabulary or [ALONE])[0], self._plan.sequence_parallel
+        self.shards_logits, self.dropout_rank = classes.size > 1, 0
+        for axis in self._axes:
+            is_replicated = axis.name == "tp" and not scattered
+            self.dropout_rank = self.dropout_rank * axis.size + (0 if is_replicated else axis.rank)
         balanced = bool(self._balanced)
         self._losses = MeshLosses(self._token_axes, self._cp, classes, balanced, scattered)
         self._whole_inputs = self._sequence and WholeInputs(
             module, self._sequence, transport(self._cp, fp8_ring)
         )
+        self._has_own_loss = not any(map(has_standard_loss, module.modules()))
+        self._has_own_loss |= bool(self._whole_inputs and self._whole_inputs.has_own_loss)
         for name, buffer in self.buffers.items():
             self.buffers[name] = buffer if buffer.is_meta else buffer.to(mesh.device_type)
         self._lay_out()
@@ -278,7 +286,7 @@ class Parallelized(_Microbatched, Transformed):
 
     def _loss(self, run: Callable[[Context], Any], labels: LossLabels, context: Context) -> Tensor:
         if labels.divisor is not None and self._busy_axes:
-            raise ValueError(_COUNTED.format("loss"))
+            raise ValueError(COUNTED.format("loss"))
         is_row = self._plan.styles.get(self._head or "") == "row"
         if self._tp.size == 1 or not (self._head is None or is_row):
             return super()._loss(run, labels, context)
@@ -312,31 +320,22 @@ class Parallelized(_Microbatched, Transformed):
             leaves = torch_pytree.tree_leaves((bins, args, kwargs))
             given = [*tensors.values(), *(x for x in leaves if isinstance(x, Tensor))]
             check_differentiation(given, all(name in mapped_axes() for name in self._busy_axes))
+        takes_loss = context.head is None and kwargs.get("labels") is not None
+        takes_loss = takes_loss and self._has_loss_function and bool(self._busy_axes)
+        if takes_loss and self._has_own_loss:  # before it fails on the shapes of shards
+            raise ValueError(OWN_LOSS)
         if self._whole_inputs:
-            takes_loss = context.head is None and kwargs.get("labels") is not None
-            if takes_loss and self._whole_inputs.has_own_loss:  # it would fail on their shapes
-                raise ValueError(_OWN_LOSS)
             context = replace(context, shards=self._whole_inputs.shards(args, kwargs))
         if self._plan.sequence_parallel:
             sequence = context_parallel.sequence_of(args, kwargs)
             sequence = self._shard_sequence(sequence, dim=0) if self._sequence else sequence
             context = replace(context, sequence=sequence)
-        has_right_loss = [context.head is not None]
-
-        def cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int, count: Any) -> Tensor:
-            if count is not None:
-                raise ValueError(_COUNTED.format("apply"))
-            has_right_loss.append(True)
-            return self.cross_entropy(logits, labels, ignore_index=ignore_index)
-
+        own = OwnLoss(self.cross_entropy, [x for x in self._axes if x.name in self._busy_axes])
         if context.head is None:
-            context = replace(context, loss_function=as_loss_function(cross_entropy))
+            context = replace(context, loss_function=as_loss_function(own.cross_entropy))
         result = super()._call(tensors, self._with_amaxes(tensors, inputs), context, args, kwargs)
         if self._whole_inputs:
             result = self._whole_inputs.finished(result, context.shards)
-        has_loss = self._has_loss_function and kwargs.get("labels") is not None
-        if self._busy_axes and has_loss and not any(has_right_loss):
-            raise ValueError(_OWN_LOSS)
         if (
             self._busy_axes
             and not self._balanced
@@ -346,7 +345,7 @@ class Parallelized(_Microbatched, Transformed):
                 "apply: this model's balancing loss is of its own kind, and would be that of one "
                 "rank's tokens. Pass output_router_logits=False."
             )
-        return result
+        return own.checked(result) if takes_loss else result
 
     def _with_amaxes(self, tensors: Tensors, inputs: Inputs) -> Inputs:
         """One collective finds the amaxes of all the sharded weights."""

@@ -78,7 +78,7 @@ class _Microbatched(Transformed):
         if torch.is_inference_mode_enabled():
             raise ValueError(f"{_WHERE}: there are no gradients under torch.inference_mode().")
         check_params(params, self._shapes, _WHERE)
-        frozen = self.frozen if frozen is None else frozen
+        frozen = self.frozen if frozen is None else [frozen] if isinstance(frozen, str) else frozen
         if unknown := [repr(name) for name in frozen if name not in params]:
             raise ValueError(f"{_WHERE}: frozen takes names of parameters, not {some(unknown)}.")
         leaves = Leaves(params, state, frozen)

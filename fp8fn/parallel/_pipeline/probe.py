@@ -21,6 +21,7 @@ from fp8fn.parallel._pipeline.dataflow import Dataflow, Sources, tensors_in, zer
 from fp8fn.parallel._pipeline.messages import Form, Path
 
 ROWS, LENGTH = 3, 7  # of the tokens. Few other dims have these sizes.
+_HEAD = "the head's result"  # a source
 
 
 class Result(NamedTuple):
@@ -135,6 +136,7 @@ class _Run:
         self.forms: list[Form] = []
         self.shared: set[int | str] = set()
         self.lookups: dict[str, tuple[int, ...]] = {}
+        self._behind_head: Sources = frozenset()
         if training is not None:
             self.copy.train(training)
         disable_cache(self.copy)
@@ -168,8 +170,7 @@ class _Run:
         if asks_for_balancing(base_model(self.copy).config, {}):
             options["output_router_logits"] = False
         head = self.copy.get_submodule(find_head(self.copy) or "")
-        # Zeros for weights give the same loss for any labels, or NaN.
-        head.register_forward_hook(lambda _, __, y: y.nan_to_num() + torch.randn_like(y))
+        head.register_forward_hook(lambda _, __, y: self._head(y))
         with (
             torch.random.fork_rng(devices=[]),
             torch.no_grad(),
@@ -181,6 +182,8 @@ class _Run:
                 result = self.copy(input_ids=tokens, return_dict=True, **options)
         if not with_labels or result.logits.shape[:-1] != labels.shape:
             return result.logits, None
+        if not self.dataflow.sources([result.loss]) <= self.dataflow.sources([result.logits]):
+            return result.logits, None  # another term, which zeros for weights may hide
         logits = result.logits.flatten(0, 1)
         losses = [F.cross_entropy(logits, shifted(labels, n, IGNORED).flatten()) for n in (0, 1)]
         fits = [n for n, loss in enumerate(losses) if torch.allclose(loss, result.loss, 1e-6, 0)]
@@ -191,7 +194,7 @@ class _Run:
         logits, shift = self.call(with_labels)
         if len(self.blocks) < 2:
             return None
-        reads = [*self.reads, self.dataflow.sources([logits])]
+        reads = [*self.reads, self.dataflow.sources([logits]) - {_HEAD} | self._behind_head]
         return Flow(self.blocks, reads, self.forms, self.shared, self.lookups, shift)
 
     def _block(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -222,6 +225,11 @@ class _Run:
         for key, content in contents.items():
             dicts[key].update(content)
         return result
+
+    def _head(self, y: Tensor) -> Tensor:
+        """With noise, since zeros for weights give the same loss for any labels, or NaN."""
+        self._behind_head |= self.dataflow.sources([y])
+        return self.dataflow.mark(y.nan_to_num() + torch.randn_like(y), _HEAD)
 
     def _lookup(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = forward(*args, **kwargs)

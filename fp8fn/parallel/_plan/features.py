@@ -27,14 +27,21 @@ def verified(probe: Probe, units: list[Unit], ranks: int) -> list[Unit]:
     """The units that work, each with the first guess under which it and all those like it do."""
     recording = probe.record(name for unit in units for name in (*unit.rows, *unit.norms))
     kinds = [_kind(probe, unit) for unit in units]
-    guesses = dict.fromkeys(kinds, 0)
+    guesses, tried = dict.fromkeys(kinds, 0), _ranks_to_try(units, ranks)
     while True:
         live = [i for i, kind in enumerate(kinds) if guesses[kind] in GUESSES]
         trial = [replace(units[i], guess=guesses[kinds[i]]) for i in live]
-        failures = (_first_failure(probe, recording, trial, ranks, r) for r in (0, ranks - 1))
+        failures = (_first_failure(probe, recording, trial, ranks, r) for r in tried)
         if not trial or (failed := next((i for i in failures if i is not None), None)) is None:
             return trial
         guesses[kinds[live[failed]]] += 1
+
+
+def _ranks_to_try(units: list[Unit], ranks: int) -> list[int]:
+    """The ends, and any rank that needs other amounts, as when its heads straddle two groups."""
+    columns = [spans for unit in units for spans in unit.columns.values()]
+    amounts = {tuple(tuple(n for _, n in x[rank]) for x in columns): rank for rank in range(ranks)}
+    return sorted({0, *amounts.values()})
 
 
 def _kind(probe: Probe, unit: Unit) -> Any:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fp8fn._internals import tensor_dicts
 from fp8fn._model.huggingface import adapters
@@ -89,6 +90,7 @@ class Probe:
         """The logits, with the first argument and the result of these submodules changed.
 
         The model runs in training mode and then in evaluation mode, so one plan serves both.
+        Only the first has padding, since attention takes another path with a mask.
         With `grad` the batch is smaller, since autograd keeps every block's activations.
         """
         batch, length = (1, 3) if grad else (BATCH, TOKENS)
@@ -104,10 +106,12 @@ class Probe:
                 layer = self.module.get_submodule(name)
                 stack.enter_context(layer.register_forward_hook(lambda _, x, y, f=change: f(y)))
             stack.enter_context(torch.set_grad_enabled(grad))
+            torch.default_generator.manual_seed(0)  # for noise that is no dropout, as NEFTune's
             tokens = torch.arange(3, 3 + batch * length).view(batch, length)
+            padded = {"attention_mask": (tokens < tokens.max()).long()}
             results = [
-                self.model.train(mode)(input_ids=tokens, use_cache=False, **options)
-                for mode in (True, False)
+                self.model.train(mode)(input_ids=tokens, use_cache=False, **mask, **options)
+                for mode, mask in ((True, padded), (False, {}))
             ]
         return torch.stack([getattr(result, "logits", result[0]) for result in results])
 
@@ -157,8 +161,20 @@ def probing() -> Iterator[None]:
         torch.autocast("cpu", enabled=False),
         torch.random.fork_rng(devices=[]),
         warnings.catch_warnings(action="ignore"),
+        _CheckedAttention(),
     ):
         yield
+
+
+class _CheckedAttention(TorchFunctionMode):
+    """A wrong guess at a module's sizes can leave it no heads, on which torch 2.11 aborts."""
+
+    def __torch_function__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if f is nn.functional.scaled_dot_product_attention:
+            given = (*args, *(kwargs or {}).values())
+            if any(isinstance(x, Tensor) and x.numel() == 0 for x in given):
+                raise MismatchError
+        return f(*args, **kwargs or {})
 
 
 def _without_dropout(module: nn.Module) -> None:

@@ -30,7 +30,7 @@ def checked(name: str, leaves: list[ShardedLeaf], axes: list[Axis], device: str)
         f"shard_map: the ranks disagree on the structure, shapes or dtypes of the {name}. "
         f"This one has {some(lines, most=12)}."
     )
-    token = levels(_require(digest, axes, axes, complaint))[-1]  # plain, for use in a Function
+    token = levels(require_same(digest, axes, axes, complaint))[-1]  # plain, for use in a Function
     results = []
     for path, x, layout, _ in leaves:
         x = linear_map(x, lambda x: after(x, token))
@@ -40,12 +40,12 @@ def checked(name: str, leaves: list[ShardedLeaf], axes: list[Axis], device: str)
                 f"{tuple(axis.name for axis in replicated)}, but differs between those ranks. "
                 "Name the axis in its spec, or reduce it with psum or pmean."
             )
-            x = _require(x, replicated, axes, complaint)
+            x = require_same(x, replicated, axes, complaint)
         results.append(x)
     return results
 
 
-def _require(
+def require_same(
     x: Tensor, replicated: Sequence[Axis], everywhere: Sequence[Axis], complaint: str
 ) -> Tensor:
     """The identity, which raises on every rank if any differ along the `replicated` axes."""
