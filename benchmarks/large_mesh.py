@@ -57,7 +57,7 @@ def main() -> None:
         tokens = torch.zeros(sizes.get("pp", 1), length, dtype=torch.long)  # one for a microbatch
         mask = torch.ones(1, 1, length, length, dtype=torch.bool)  # or transformers reads values
     model = parallel.parallelize(module, mesh, args.recipe, skip=["lm_head"])
-    (params, state), optimizer = model.init(), optim.adamw()
+    (params, state), optimizer = model.init(), optim.adamw(compact=True)
 
     start = time.perf_counter()
     with targets.assume(targets.nvidia(90, triton=False)), Collectives() as sent:

@@ -86,7 +86,8 @@ def test_blocks_that_repeat_get_one_plan_and_one_that_differs_its_own(mesh):
 @every_rank({"tp": 2})
 def test_a_plan_of_the_users_gets_the_parts_and_the_norms(mesh):
     olmo = language_model("olmo2", layers=1, hidden_size=24, **NO_TOKENS)
-    for module, columns in (phi3(), "*.qkv_proj"), (olmo, "*.[qkv]_proj"):
+    grouped = language_model(heads=(4, 2), layers=1)  # whose keys and values the plan leaves out
+    for module, columns in (phi3(), "*.qkv_proj"), (olmo, "*.[qkv]_proj"), (grouped, "*.q_proj"):
         plan, data = {columns: "column", "*.o_proj": "row"}, batch()
         model = parallelize(module, mesh, "none", plan=plan)
         assert_same(loss_and_grads(model, *data), own_loss_and_grads(module, *data), 2e-5)

@@ -64,9 +64,9 @@ class LossLabels(NamedTuple):
         return kwargs | {"labels": self.ids} if self.given_to_model else kwargs
 
 
-def _shifted(labels: Tensor, ignore_index: int) -> Tensor:
-    """For each token, the next one's label."""
-    return F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+def shifted(labels: Tensor, shift: int, ignore_index: int) -> Tensor:
+    """For each token, the label that is `shift` places ahead of it."""
+    return F.pad(labels[..., shift:], (0, shift), value=ignore_index)
 
 
 def plain_head(module: nn.Module) -> str | None:
@@ -128,7 +128,7 @@ def as_loss_function(cross_entropy: Callable[..., Tensor]) -> Callable[..., Tens
         shift_labels: Tensor | None = None,
         **_: Any,
     ) -> Tensor:
-        ids = _shifted(labels, ignore_index) if shift_labels is None else shift_labels
+        ids = shifted(labels, 1, ignore_index) if shift_labels is None else shift_labels
         return cross_entropy(logits, ids, ignore_index, num_items_in_batch)
 
     return loss_function

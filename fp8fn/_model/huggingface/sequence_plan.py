@@ -68,7 +68,7 @@ def plan_sequence(module: Any) -> SequencePlan:
     if not hasattr(base, "can_record_outputs") or find_head(base) is None:
         raise _refusal(module, "it is not a transformers causal language model")
     if not any(anatomy.block_lists(module, "")):
-        raise _refusal(module, "it has no list of blocks that hold attention")
+        raise _refusal(module, "none of its blocks holds a module that is recognised as attention")
     with torch.inference_mode(False), torch.no_grad():
         probe, gathered, reason = _Probe(module), list[str](), None
         kinds = {name: type(module.get_submodule(name)) for name in probe.attention}

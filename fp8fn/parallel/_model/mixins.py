@@ -277,7 +277,7 @@ def sharded_layers(module: nn.Module) -> dict[str, ShardedLinear]:
 
 
 def _rows_of(weight: Quantized, rows: Spans) -> Quantized:
-    q = refined(weight, (math.gcd(*[n for span in rows for n in span]), 0))
+    q = refined(weight, (math.gcd(*[n for pair in rows for n in pair]), 0))
     extent, _ = extents(q)
     blocks = [(start // extent, length // extent) for start, length in rows]
     scale = q.scale if extent == -1 else take(q.scale, 0, blocks)

@@ -24,7 +24,7 @@ def zeros(shape: Iterable[int], dtype: torch.dtype, most: int = _SMALL_WEIGHT) -
     return torch.zeros((), dtype=dtype, device="cpu").expand(size)
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
+def tensor_leaves(tree: Any) -> list[Tensor]:
     return [x for x in torch_pytree.tree_leaves(tree) if isinstance(x, Tensor)]
 
 
@@ -55,9 +55,9 @@ class Dataflow(TorchDispatchMode):
         kwargs = kwargs or {}
         if op.is_view:
             return op(*args, **kwargs)
-        inputs = tensors_in((args, kwargs))
+        inputs = tensor_leaves((args, kwargs))
         named = dict(zip([name for name, _ in parameters(op)], args, strict=False)) | kwargs
-        written = tensors_in([named.get(name) for name in written_parameters(op)])
+        written = tensor_leaves([named.get(name) for name in written_parameters(op)])
         if any(x.numel() > _SMALL_WEIGHT and not any(x.stride()) for x in inputs):
             result = written[0] if written else _zeros_for(op, args, kwargs)
         else:
@@ -69,7 +69,7 @@ class Dataflow(TorchDispatchMode):
             sources |= {RANDOM}
         if sources and self.place is not None:
             sources |= {self.place}
-        for x in (*tensors_in(result), *written) if sources else ():
+        for x in (*tensor_leaves(result), *written) if sources else ():
             self._sources[x.untyped_storage()] = sources | self.sources([x])
         return result
 

@@ -15,6 +15,7 @@ from fp8fn._layers.cross_entropy import IGNORED, as_labels
 from fp8fn._model.arguments import Params, check_names, check_params
 from fp8fn._model.calls import Buffers
 from fp8fn._model.context import Context
+from fp8fn._model.huggingface.loss import shifted
 from fp8fn._model.load import Load
 from fp8fn._model.transform import Transformed
 from fp8fn.parallel._comm import wire
@@ -23,7 +24,7 @@ from fp8fn.parallel._pipeline import microbatches
 from fp8fn.parallel._pipeline.gradients import Leaves
 from fp8fn.parallel._pipeline.microbatches import Microbatch
 from fp8fn.parallel._pipeline.passes import Call, Passes
-from fp8fn.parallel._pipeline.probe import asks_for_balancing, label_shift, shifted
+from fp8fn.parallel._pipeline.probe import asks_for_balancing, label_shift
 from fp8fn.parallel._pipeline.tally import Tally
 from fp8fn.parallel._sharding.specs import P
 
@@ -85,30 +86,32 @@ class _Microbatched(Transformed):
         if self.microbatches > 1:
             leaves.widen()
         value = self._mean_loss(
-            *(
-                _WHERE,
-                leaves.params,
-                leaves.state,
-                buffers,
-                Microbatch(args, kwargs, None, load_mask),
-            ),
-            *((labels, shift_labels, ignore_index), with_load, balance_microbatches),
+            leaves.params,
+            leaves.state,
+            buffers,
+            Microbatch(args, kwargs, None, load_mask),
+            (labels, shift_labels, ignore_index),
+            with_load=with_load,
+            differentiate=True,
+            balance_microbatches=balance_microbatches,
         )
         return value, leaves.gradients(self.specs, self._axes)
 
     def _mean_loss(
         self,
-        where: str,
         params: dict[str, Any],
         state: Any,
         buffers: Buffers | None,
         batch: Microbatch,
         target: tuple[Any, Any, int],
+        *,
         with_load: bool,
-        balance_microbatches: bool,
+        differentiate: bool = False,
+        balance_microbatches: bool = False,
     ) -> Any:
         """The loss, or the loss and the `Load`. Only `value_and_grad` runs backward."""
-        differentiate, device = where == _WHERE, check_params(params, self._shapes, where)
+        where = _WHERE if differentiate else "loss"
+        device = check_params(params, self._shapes, where)
         count, has_labels = self.microbatches if differentiate else 1, target[0] is not None
         is_asked = has_labels and asks_for_balancing(self._config, batch.kwargs)
         batch = self._labelled(where, batch, *target)

@@ -163,7 +163,7 @@ class Pipelined(Parallelized):
         labels = kwargs.pop("labels", None), kwargs.pop("shift_labels", None)
         target, mask = (*labels, kwargs.pop("ignore_index", IGNORED)), kwargs.pop("load_mask", None)
         batch = Microbatch(args, kwargs, None, mask)
-        return self._mean_loss("loss", dict(params), state, buffers, batch, target, with_load, True)
+        return self._mean_loss(dict(params), state, buffers, batch, target, with_load=with_load)
 
     def _logits(
         self, params: Params, state: Any, buffers: Buffers, batch: Microbatch, *, with_load: bool

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from fp8fn._internals import tensor_dicts
 from fp8fn._layers.cross_entropy import IGNORED
 from fp8fn._model.huggingface.adapters import base_model
-from fp8fn._model.huggingface.modules import disable_cache, find_head
+from fp8fn._model.huggingface.loss import shifted
+from fp8fn._model.huggingface.modules import disable_cache, find_head, use_cpu_attention
 from fp8fn._model.skeleton import real_buffers, weightless_copy
 from fp8fn._names import join_name
 from fp8fn.parallel._pipeline import messages
-from fp8fn.parallel._pipeline.dataflow import Dataflow, Sources, tensors_in, zeros
+from fp8fn.parallel._pipeline.dataflow import Dataflow, Sources, tensor_leaves, zeros
 from fp8fn.parallel._pipeline.messages import Form, Path
 
 ROWS, LENGTH = 3, 7  # of the tokens. Few other dims have these sizes.
@@ -99,11 +100,6 @@ def label_shift(module: nn.Module, training: bool | None) -> int | None:
         return None
 
 
-def shifted(labels: Tensor, shift: int, ignore_index: int) -> Tensor:
-    """Each token's own label."""
-    return F.pad(labels[..., shift:], (0, shift), value=ignore_index)
-
-
 def _lists(module: nn.Module) -> Iterator[list[str]]:
     """The names of the items of each list, the largest first. It may be a vision tower's."""
     lists = {
@@ -140,9 +136,10 @@ class _Run:
         if training is not None:
             self.copy.train(training)
         disable_cache(self.copy)
+        use_cpu_attention(self.copy)
         self._fill(real_buffers(module))
         for name, owner in self.copy.named_modules():
-            _use_plain_torch(getattr(owner, "config", None))
+            _use_plain_experts(getattr(owner, "config", None))
             if name in blocks:
                 vars(owner)["forward"] = functools.partial(self._block, name, owner.forward)
             elif isinstance(owner, nn.Embedding):
@@ -203,12 +200,12 @@ class _Run:
             raise _Unfit(f"it calls {name!r} more than once")
         self.blocks.append(name)
         dicts = shared_arguments(args, kwargs)
-        reads = dataflow.sources(tensors_in((args, kwargs, [dict(x) for x in dicts.values()])))
+        reads = dataflow.sources(tensor_leaves((args, kwargs, [dict(x) for x in dicts.values()])))
         dataflow.place = Inside(index)
         result = forward(*args, **kwargs)
         dataflow.place = None
         for key, x in dicts.items():
-            if Inside(index) in dataflow.sources(tensors_in(dict(x))):
+            if Inside(index) in dataflow.sources(tensor_leaves(dict(x))):
                 self.shared.add(key)
         try:
             form, tensors = messages.pack(
@@ -248,9 +245,7 @@ def asks_for_balancing(config: Any, kwargs: Mapping[str, Any]) -> bool:
     return bool(getattr(config.get_text_config(), "output_router_logits", False))
 
 
-def _use_plain_torch(config: Any) -> None:
+def _use_plain_experts(config: Any) -> None:
     """Other libraries' kernels may need a GPU."""
-    if getattr(config, "_attn_implementation", None) not in (None, "eager", "sdpa"):
-        config._attn_implementation = "eager"
     if getattr(config, "_experts_implementation", None) is not None:
         config._experts_implementation = "eager"

@@ -15,6 +15,7 @@ from fp8fn._model.huggingface.modules import attention_heads, find_head, known_c
 from fp8fn._model.selection import matching_modules
 from fp8fn.parallel._comm.mesh import ALONE, Axis, span
 from fp8fn.parallel._plan.assignment import Assignment, can_shard, features, parent_name
+from fp8fn.parallel._plan.dataflow import Unit
 from fp8fn.parallel._plan.derive import Derivation
 
 STYLES = ("column", "row", "vocabulary", "split", "gather", "gather_values")
@@ -36,7 +37,7 @@ def assign(
     )
     for name, style in list(result.styles.items()):
         if style in ("column", "row", "vocabulary"):
-            _check_layer(module, name, style, ranks)
+            _check_layer(module, name, style, 1 if name in result.rows else ranks)
             _hand_down(module, name, result)
     return result
 
@@ -57,8 +58,7 @@ def _derived(module: nn.Module, ranks: int, rank: int, may_split: bool) -> Assig
             f"the weights, which raised {type(error).__name__}: {error}. {way_out}"
         ) from error
     for unit in derivation.failed:
-        for name in unit.owners:
-            _check_heads(module, name, ranks)
+        _check_heads(module, unit, ranks)
     if not derivation.units:
         raise ValueError(
             f"parallelize: 'tp' has nothing to shard in the blocks of {kind}, because the code "
@@ -80,15 +80,23 @@ def _given(module: nn.Module, plan: Mapping[str, str], ranks: int, rank: int) ->
         with contextlib.suppress(Exception):  # a plan is how to shard a model that has no other
             derivation = Derivation(module, ranks, rank)
     for unit in derivation.units if derivation else ():
-        wanted = dict.fromkeys(unit.columns, "column") | dict.fromkeys(unit.rows, "row")
-        if derivation and wanted.items() <= styles.items():
-            derivation.add(unit, result)
+        if derivation and _agrees(styles, unit):
+            derivation.add(unit, result, whole=unit.columns.keys() - styles.keys())
+    for unit in derivation.failed if derivation else ():
+        if _agrees(styles, unit):
+            _check_heads(module, unit, ranks)
     for name in [name for name in styles if name not in result.styles]:
         if styles[name] in ("column", "row"):
             _check_layer(module, name, styles[name], ranks)
             _fit_by_name(module, name, styles[name], result, ranks, rank)
-    result.styles = styles
+    result.styles = styles | result.styles
     return result
+
+
+def _agrees(styles: Mapping[str, str], unit: Unit) -> bool:
+    """Column layers may be left out, as keys and values often are. They are then stored whole."""
+    has_rows = all(styles.get(name) == "row" for name in unit.rows)
+    return has_rows and all(styles.get(name, "column") == "column" for name in unit.columns)
 
 
 def _is_transformers(module: nn.Module) -> bool:
@@ -179,10 +187,11 @@ def _fit_by_name(
     result.sizes[owner] = {"num_key_value_groups": queries // ranks}
 
 
-def _check_heads(module: nn.Module, name: str, ranks: int) -> None:
-    _, queries, groups = attention_heads(module.get_submodule(name)) or (0, None, 1)
-    if queries and (queries % ranks or (queries // groups % ranks and ranks * groups % queries)):
-        raise _cut_through_a_head(name, ranks, queries, groups)
+def _check_heads(module: nn.Module, unit: Unit, ranks: int) -> None:
+    for name in unit.owners:
+        _, heads, groups = attention_heads(module.get_submodule(name)) or (0, None, 1)
+        if heads and (heads % ranks or (heads // groups % ranks and ranks * groups % heads)):
+            raise _cut_through_a_head(name, ranks, heads, groups)
 
 
 def _cut_through_a_head(name: str, ranks: int, queries: int, groups: int) -> ValueError:

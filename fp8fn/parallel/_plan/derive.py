@@ -1,6 +1,7 @@
 """The plan of a transformers model, from how it computes. Each choice is tried first."""
 
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -64,18 +65,21 @@ class Derivation:
         result.whole = [name for name in in_blocks if name not in sharded]
         return result
 
-    def add(self, unit: Unit, result: Assignment) -> None:
-        """Give the unit's layers their styles, and all that its code needs on this rank."""
+    def add(self, unit: Unit, result: Assignment, whole: Collection[str] = ()) -> None:
+        """Give the unit's layers their styles, and all that its code needs on this rank.
+
+        Every rank stores all of the column layers in `whole`.
+        """
         probe, ranks, rank = self._probe, self._ranks, self._rank
         result.styles |= dict.fromkeys(unit.columns, "column") | dict.fromkeys(unit.rows, "row")
         for name, spans in unit.columns.items():
             size = probe.layers[name][0]
-            if spans == [(span(size, ranks, r),) for r in range(ranks)]:
-                continue
-            if parts := _parts(spans):
-                result.parts[name] = parts
-            else:
+            is_chunked = spans == [(span(size, ranks, r),) for r in range(ranks)]
+            parts = None if is_chunked else _parts(spans)
+            if name in whole or not (is_chunked or parts):
                 result.rows[name] = spans[rank]
+            elif parts:
+                result.parts[name] = parts
         for name, (dim, spans) in unit.slices.items():
             key = name.rpartition(".")[2]
             result.slices.setdefault(parent_name(name), {})[key] = dim, spans[rank]
