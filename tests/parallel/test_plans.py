@@ -126,6 +126,11 @@ def test_a_plan_holds_with_padding_and_says_what_the_ranks_share(mesh):
     assert parallelize(phi3(), mesh).dropout_rank == mesh.get_rank()
 
 
+def test_a_bias_on_keys_that_all_heads_share_is_not_sliced():
+    plan = assign(on_meta(tiny_config("persimmon")), None, 2, 0)
+    assert (plan.whole, plan.slices) == ([], {})
+
+
 def test_noise_on_the_embeddings_leaves_the_blocks_sharded():
     module = phi3()
     module.model.embed_tokens.register_forward_hook(lambda _, __, y: y + torch.rand_like(y))

@@ -179,7 +179,10 @@ class Dataflow:
             return True
         for dim in range(self._params[param].ndim):
             along = [x.movedim(dim, 0).reshape(x.shape[dim], -1).any(1) for x in needs]
-            if any(not torch.equal(x, along[0]) for x in along):
+            # The gradient of a bias on keys is rounding noise, with zeros here and there.
+            first, last = along[0], along[-1]
+            is_regular = first.sum() == last.sum() or not (first & last).any()
+            if is_regular and any(not torch.equal(x, first) for x in along):
                 unit.slices[param] = dim, [_spans(x) for x in along]
                 break
         return True
