@@ -37,7 +37,9 @@ def on_meta(config):
 def test_it_agrees_with_the_plan_of_the_config(name):
     module = on_meta(tiny_config(name))
     styles = assign(module, None, 2, 0).styles
-    for glob, theirs in module.config.base_model_tp_plan.items():
+    # Loading a compressed-tensors model adds experts to the plan of the config's class.
+    plan = {k: v for k, v in module.config.base_model_tp_plan.items() if "experts" not in k}
+    for glob, theirs in plan.items():
         layers = fnmatch.filter(dict(module.named_modules()), f"*.{glob}")
         ours = "vocabulary" if "embed" in glob else "row" if "row" in theirs else "column"
         assert {styles[layer] for layer in layers} == {ours}
