@@ -31,6 +31,7 @@ def test_loss_is_judged_against_none(losses, reference, verdict):
     assert script.judge(losses, reference).startswith(verdict)
 
 
+@pytest.mark.slow
 def test_stages_that_fail_or_hang_do_not_stop_the_rest(tmp_path):
     hang = "import time; print('begun'); time.sleep(60)"
     codes = [hang, "raise SystemExit(3)", "pass", hang, "pass"]

@@ -100,6 +100,7 @@ def test_injected_adapters_export_too(tmp_path):
 
 
 @pytest.mark.parametrize("format", ["compressed-tensors", "fine-grained"])
+@pytest.mark.slow
 def test_fp8_formats_hold_the_weights_that_peft_merges(format, tmp_path):
     module = as_if_trained(adapted(wide()))
     export(tmp_path / "ours", module, params_of(module), format=format)
@@ -123,6 +124,7 @@ def test_small_update_survives_a_merge_into_the_fp8_grid_that_its_base_came_from
 
 
 @pytest.mark.parametrize("build", [llama, tiny_gpt2])
+@pytest.mark.slow
 def test_module_form_exports_with_the_base_that_it_holds_in_fp8(build, tmp_path):
     import peft
 

@@ -82,6 +82,7 @@ def test_high_precision_loads_as_the_model(family, tmp_path):
         ("deepseek_v3", "mlp", ["gate_proj", "up_proj", "down_proj"]),
     ],
 )
+@pytest.mark.slow
 def test_each_projection_is_a_dense_fp8_layer(family, block, projections, format, tmp_path):
     module, block = wide(family), f"model.layers.0.{block}"
     kept = export(tmp_path, module, params_of(module), format=format)

@@ -54,6 +54,7 @@ def test_weights_that_only_transformers_reads_give_the_same_report(tmp_path):
 
 
 @pytest.mark.usefixtures("no_pictures")
+@pytest.mark.slow
 def test_a_run_is_seen_as_its_next_step_would_see_it():
     shutil.copytree(Path(__file__).with_name("run-version-1"), "run")
     Path("run/checkpoints/step-00000003").mkdir()  # a save that was cut short

@@ -31,6 +31,7 @@ def rows(lines):
     return {(row[0], row[1]): row[2:] for row in cells if row}
 
 
+@pytest.mark.slow
 def test_command_times_every_contender():
     result = command("benchmark")
     assert result.exit_code == 0, result.output

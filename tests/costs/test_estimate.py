@@ -25,6 +25,7 @@ def llama(blocks, dtype=torch.bfloat16, **options):
         return tiny_llama(num_hidden_layers=blocks, **sizes | heads | options).to(dtype)
 
 
+@pytest.mark.slow
 def test_flops_of_a_step_have_their_closed_form():
     module, (batch, length) = llama(40), (3, 128)
     found = costs.estimate(module, "delayed", batch_size=batch, seq_len=length, skip="lm_head")

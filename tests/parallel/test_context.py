@@ -99,6 +99,7 @@ def test_fp8_ring_sends_bytes(mesh):
 
 
 @every_rank({"cp": 2})
+@pytest.mark.slow
 def test_what_the_ring_lacks_is_refused(mesh):
     tokens = batch()[0]
     for module, inputs, message in [

@@ -102,6 +102,7 @@ def test_one_graph_serves_any_routing(mesh):
 
 
 @every_rank({"ep": 2}, {"dp": 2}, {"ep": 3}, {"dp": 3}, {"dp": 2, "ep": 2})
+@pytest.mark.slow
 def test_each_family_gives_one_processs_loss_and_gradients(mesh):
     for family in [*FAMILIES, "llama4_text"]:
         options = {} if family in ("deepseek_v3", "llama4_text") else BALANCED
@@ -123,6 +124,7 @@ def test_a_model_compiles_as_one_graph_where_a_rank_has_no_expert(mesh):
 
 
 @every_rank({"cp": 2}, {"tp": 2}, {"ep": 2, "cp": 2}, {"ep": 2, "tp": 2})
+@pytest.mark.slow
 def test_the_load_and_the_balancing_loss_are_the_whole_batchs(mesh):
     module, (tokens, labels) = tiny_moe(**BALANCED), batch()
     mask = (labels != -100).long().flip(1)

@@ -46,6 +46,7 @@ def values(tree):
 
 
 @every_rank(*MESHES)
+@pytest.mark.slow
 def test_shards_hold_the_values_of_one_process_and_survive_a_checkpoint(mesh, tmp_path):
     module = with_frozen_matrices(intermediate_size=150)
     for recipe in ("tensorwise", "rowwise", "blockwise_exact", "mxfp8"):
@@ -63,6 +64,7 @@ def test_shards_hold_the_values_of_one_process_and_survive_a_checkpoint(mesh, tm
 
 @pytest.mark.parametrize("recipe", ["rowwise", "delayed", "blockwise"])
 @every_rank(*MESHES)
+@pytest.mark.slow
 def test_gradients_are_those_of_weights_that_hold_the_same_values(mesh, recipe):
     module, data = with_frozen_matrices(heads=(6, 1)), batch(6)
     model = parallelize(module, mesh, recipe, skip="lm_head", remat="model.layers")

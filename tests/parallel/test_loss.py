@@ -105,6 +105,7 @@ WITH_SPLIT = WITHOUT_SPLIT | {
 
 
 @every_rank({"tp": 2}, {"dp": 2}, {"cp": 2}, {"dp": 2, "tp": 2}, {"cp": 2, "tp": 2})
+@pytest.mark.slow
 def test_a_scaled_models_losses_are_those_of_one_process(mesh):
     module, (tokens, labels) = language_model("granite", layers=1, logits_scaling=0.4), batch(3)
     shifted = F.pad(labels[:, 1:], (0, 1), value=-100)

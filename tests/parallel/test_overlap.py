@@ -91,6 +91,7 @@ def test_a_compiled_step_has_that_order_and_those_results(mesh):
 
 @pytest.mark.parametrize(("recipe", "remat"), [("none", ()), ("delayed", "model.layers.*")])
 @every_rank({"tp": 2}, {"dp": 2, "tp": 2})
+@pytest.mark.slow
 def test_a_model_sends_each_shared_input_once(mesh, recipe, remat):
     module, data = language_model(layers=1, heads=(6, 1), attention_bias=True), batch(size=2)
     results, sends = [], []
